@@ -1,0 +1,96 @@
+"""The guard's settings. They stay off `TrainingArguments`, which is pickled into every checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from .incidents import DEFAULT_SEVERITY, SEVERITIES
+
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_CHOICES = {"on_non_finite": ("skip", "raise", "log"), "on_spike": ("log", "skip")}
+_MINIMUM = {"max_consecutive_skips": 1, "max_rollbacks": 0}
+_LEVELS = ("ignore", *SEVERITIES)
+
+
+def _variable(name: str) -> str:
+    return f"ROBUST_TRAINER_{name.upper()}"
+
+
+def _setting(name: str, default: Any) -> Any:
+    """A field that, left out, takes its environment variable and then `default`."""
+
+    def read() -> Any:
+        text = os.environ.get(_variable(name), "").strip().lower()
+        if not text:
+            return default
+        if isinstance(default, bool):
+            return _BOOLEANS.get(text, text)
+        if isinstance(default, int):
+            return int(text) if text.isdecimal() else text
+        if isinstance(default, dict):
+            pairs = (pair.partition("=") for pair in text.split(",") if pair.strip())
+            return {code.strip(): level.strip() for code, _, level in pairs}
+        return text
+
+    return field(default_factory=read)
+
+
+@dataclass(frozen=True)
+class GuardConfig:
+    """How the guard behaves. A field that is left out is read from `ROBUST_TRAINER_<FIELD>`, if that is set.
+
+    Args:
+        enabled (`bool`, defaults to `True`):
+            Off, the trainer is stock.
+        on_non_finite (`str`, defaults to `"skip"`):
+            For non-finite gradients: `"skip"` the update, `"raise"`, or `"log"` and apply it as stock does.
+        max_consecutive_skips (`int`, defaults to `10`):
+            Skips in a row before `skip_limit`. Steps that reuse one RL rollout count once.
+        replay (`bool`, defaults to `True`):
+            Rerun a faulty step once, to heal it or to locate its cause.
+        on_spike (`str`, defaults to `"log"`):
+            `"log"` a step that stands far outside the recent range, or `"skip"` it.
+        max_rollbacks (`int`, defaults to `0`):
+            How often to restore the last good checkpoint on `non_finite_weights`, `skip_limit` or `diverged`.
+        nan_safe_allreduce (`bool`, defaults to `False`):
+            Turn non-finite gradients into +Inf before DDP sums them, for devices whose sum cannot take a NaN.
+        severity (`dict[str, str]`, defaults to `{}`):
+            Per incident code: `"ignore"`, `"info"`, `"warning"` or `"error"`. In the environment:
+            `code=level,code=level`.
+    """
+
+    enabled: bool = _setting("enabled", True)
+    on_non_finite: Literal["skip", "raise", "log"] = _setting("on_non_finite", "skip")
+    max_consecutive_skips: int = _setting("max_consecutive_skips", 10)
+    replay: bool = _setting("replay", True)
+    on_spike: Literal["log", "skip"] = _setting("on_spike", "log")
+    max_rollbacks: int = _setting("max_rollbacks", 0)
+    nan_safe_allreduce: bool = _setting("nan_safe_allreduce", False)
+    severity: Mapping[str, str] = _setting("severity", {})  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        for name in (each.name for each in fields(self)):
+            value = getattr(self, name)
+            if valid := _valid_instead(name, value):
+                raise ValueError(f"GuardConfig.{name} ({_variable(name)}) is {value!r}, but must be {valid}.")
+        object.__setattr__(self, "severity", dict(self.severity))
+
+    def wants(self, code: str) -> bool:
+        """Whether incidents with this code are reported at all."""
+        return self.severity.get(code) != "ignore"
+
+
+def _valid_instead(name: str, value: Any) -> str | None:
+    """The valid values of the field `name`, in words, unless `value` is one of them."""
+    if name in _CHOICES:
+        return None if value in _CHOICES[name] else f"one of {', '.join(map(repr, _CHOICES[name]))}"
+    if name in _MINIMUM:
+        return None if type(value) is int and value >= _MINIMUM[name] else f"an integer of {_MINIMUM[name]} or more"
+    if name != "severity":
+        return None if isinstance(value, bool) else f"True or False (in the environment: {', '.join(_BOOLEANS)})"
+    if not isinstance(value, Mapping) or any(level not in _LEVELS for level in value.values()):
+        return f"a mapping from incident codes to one of {', '.join(map(repr, _LEVELS))}"
+    return None if value.keys() <= DEFAULT_SEVERITY.keys() else f"keyed by these codes: {', '.join(DEFAULT_SEVERITY)}"

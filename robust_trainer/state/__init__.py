@@ -1,0 +1,1 @@
+"""Guards around saves and resumes."""

@@ -1,0 +1,1 @@
+"""Guards that act during a training step."""
