@@ -1,0 +1,1 @@
+"""Guards against devices that compute or communicate wrongly."""

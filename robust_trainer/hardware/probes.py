@@ -1,0 +1,126 @@
+"""Small computations whose values and gradients are known, and how far a sound device may be off them.
+
+The references are closed forms in numpy's float64, so they share no kernel with torch, on the CPU either. They start
+from the inputs as the device holds them, already rounded, so only the device's own arithmetic counts as error.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+Array = NDArray[np.float64]
+
+_EPSILON = {"ieee": 2.0**-23, "none": 2.0**-23, "tf32": 2.0**-10, "bf16": 2.0**-7}
+_LABELS = 8
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One computation with its inputs.
+
+    Attributes:
+        inputs: What is differentiated.
+        compute: The computation in torch, on the device and in the dtype of its arguments.
+        seed_gradient: What the backward pass starts from. For a mean it is the count, which undoes the division
+            as a loss scaler would, so that float16 gradients do not underflow.
+        expected: The value, then the gradient of each input.
+        terms: The length of the longest sum.
+    """
+
+    inputs: tuple[torch.Tensor, ...]
+    compute: Callable[..., torch.Tensor]
+    seed_gradient: torch.Tensor
+    expected: tuple[Array, ...]
+    terms: int
+
+    def run(self, device: torch.device) -> list[Array]:
+        """The device's answers, in the order of `expected`, whatever gradient or autocast mode the caller is in."""
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+            inputs = [tensor.to(device, copy=True).requires_grad_() for tensor in self.inputs]
+            value = self.compute(*inputs)
+            gradients = torch.autograd.grad((value * self.seed_gradient.to(device, copy=True)).sum(), inputs)
+        return [_exact(tensor) for tensor in (value, *gradients)]
+
+
+def _exact(tensor: torch.Tensor) -> Array:
+    return tensor.detach().cpu().double().numpy()
+
+
+def _rounded(values: Array | float, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(np.asarray(values, dtype=np.float64)).to(dtype)
+
+
+def _softmax_loss(rng: np.random.Generator, dtype: torch.dtype, batch: int, classes: int) -> Probe:
+    logits, labels = _rounded(rng.standard_normal((batch, classes)), dtype), rng.integers(classes, size=batch)
+    odds = np.exp(_exact(logits))
+    chances = odds / odds.sum(axis=1, keepdims=True)
+    chosen = labels[:, None] == np.arange(classes)
+    return Probe(
+        inputs=(logits,),
+        compute=lambda x: functional.cross_entropy(x, torch.from_numpy(labels).to(x.device, copy=True)),
+        seed_gradient=_rounded(batch, dtype),
+        expected=(np.asarray(-np.log(chances[chosen]).mean()), chances - chosen),
+        terms=max(batch, classes),
+    )
+
+
+def _sigmoid_loss(rng: np.random.Generator, dtype: torch.dtype, *shape: int) -> Probe:
+    logits, labels = _rounded(rng.standard_normal(shape), dtype), rng.integers(2, size=shape).astype(np.float64)
+    exact = _exact(logits)
+    return Probe(
+        inputs=(logits,),
+        compute=lambda x: functional.binary_cross_entropy_with_logits(x, _rounded(labels, dtype).to(x.device)),
+        seed_gradient=_rounded(labels.size, dtype),
+        expected=(np.asarray((np.log1p(np.exp(exact)) - labels * exact).mean()), 1 / (1 + np.exp(-exact)) - labels),
+        terms=labels.size,
+    )
+
+
+def _product(rng: np.random.Generator, dtype: torch.dtype, batch: int, width: int) -> Probe:
+    shapes = (batch, width), (width, width // 2), (batch, width // 2)
+    left, right, seed_gradient = (_rounded(rng.standard_normal(shape), dtype) for shape in shapes)
+    a, b, g = _exact(left), _exact(right), _exact(seed_gradient)
+    return Probe((left, right), torch.matmul, seed_gradient, (a @ b, g @ b.T, a.T @ g), max(batch, width))
+
+
+# Each takes a generator, a dtype, a batch size and a width.
+PROBES: dict[str, Callable[[np.random.Generator, torch.dtype, int, int], Probe]] = {
+    "cross_entropy": _softmax_loss,
+    "two_class_cross_entropy": lambda rng, dtype, batch, _: _softmax_loss(rng, dtype, batch, 2),
+    "binary_cross_entropy": lambda rng, dtype, batch, _: _sigmoid_loss(rng, dtype, batch),
+    "multi_label_cross_entropy": lambda rng, dtype, batch, _: _sigmoid_loss(rng, dtype, batch, _LABELS),
+    "matmul": _product,
+}
+
+
+def tolerance(operation: str, device: torch.device, dtype: torch.dtype, terms: int) -> float:
+    """The largest error of a sound device, as a share of the result's largest element (or of 1, if that is more).
+
+    Two things add up. Operands and intermediate results are rounded a handful of times, by at most an epsilon each,
+    which eight epsilons cover. A sum of n terms then gathers roundings as a random walk does, with a deviation under
+    0.3 * sqrt(n) epsilons of the accumulator in any order of summation; 2 * sqrt(n) is over six deviations.
+    """
+    operand, accumulator = torch.finfo(dtype).eps, _EPSILON["ieee"]
+    if operation == "matmul" and dtype == torch.float32:
+        operand = _EPSILON[matmul_precision(device)]
+    if operation == "matmul" and dtype == torch.float16 and device.type == "cuda":
+        accumulator = operand if torch.backends.cuda.matmul.allow_fp16_accumulation else accumulator
+    return 8 * operand + 2 * math.sqrt(terms) * accumulator
+
+
+def matmul_precision(device: torch.device) -> str:
+    """The format to which `device` may round the operands of a float32 matrix product, as things are set now."""
+    if device.type == "cuda":
+        forced = os.environ.get("NVIDIA_TF32_OVERRIDE") == "1"
+        return "tf32" if forced else str(torch.backends.cuda.matmul.fp32_precision)
+    if device.type == "cpu":
+        return str(torch.backends.mkldnn.matmul.fp32_precision)  # type: ignore[attr-defined]
+    return "bf16"  # torch cannot tell, and some accelerators go this low by default
