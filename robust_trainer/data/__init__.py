@@ -1,0 +1,1 @@
+"""Checks that the model sees the data: rows, packing, labels and the isolation of packed documents."""
