@@ -1,0 +1,1 @@
+"""The diagnosis of a run from the files that it left. Imports no torch."""

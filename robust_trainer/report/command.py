@@ -1,0 +1,58 @@
+"""`robust-trainer report`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..incidents import INCIDENTS_FILE, printable
+from . import runs, text
+from .diagnosis import Diagnosis, diagnose
+from .files import STATE_FILE, UnusableInput
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Give a verdict on a run, guarded or stock, with its findings and the checkpoint to resume from. "
+        "Exits 0 for a healthy run, 1 for a warning or an error, and 2 for unusable input."
+    )
+    parser.add_argument("path", type=Path, metavar="PATH", help=f"an output folder, a checkpoint or a {STATE_FILE}")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write one self-contained page with plots")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Prints the report and returns the exit code."""
+    try:
+        diagnosis = diagnose(runs.load(args.path))
+        if args.html:
+            _write_page(diagnosis, args.html)
+    except UnusableInput as error:
+        return _refuse(str(error))
+    except OSError as error:
+        return _refuse(
+            f"cannot use {error.filename or args.path}: {error.strerror}. Check the path and its permissions."
+        )
+    report = text.as_json(diagnosis) if args.json else text.terminal(diagnosis)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(report.encode(encoding, "backslashreplace").decode(encoding))
+    return 0 if diagnosis.verdict == "healthy" else 1
+
+
+def _write_page(diagnosis: Diagnosis, target: Path) -> None:
+    if missing := [name for name in ("matplotlib", "jinja2") if find_spec(name) is None]:
+        raise UnusableInput(f"--html needs {' and '.join(missing)}. Run: pip install 'robust-trainer[report]'")
+    source = diagnosis.run.source
+    if target.name in (STATE_FILE, INCIDENTS_FILE) or (source and target.resolve() == source.resolve()):
+        raise UnusableInput(f"--html would overwrite {target}, a record of the run. Give a name such as report.html.")
+    from . import page
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(page.render(diagnosis), encoding="utf-8")
+
+
+def _refuse(reason: str) -> int:
+    print(f"robust-trainer report: {printable(reason)}", file=sys.stderr)
+    return 2

@@ -1,0 +1,132 @@
+"""From a run's files to a verdict, its findings and the checkpoint to resume from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..incidents import SEVERITIES, Incident, finding
+from ..upstream import layout
+from . import faults, trends
+from .files import count
+from .runs import Checkpoint, Run
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The incidents of one code and severity. `count` exceeds their number where the guard thinned them out."""
+
+    first: Incident
+    steps: list[int]
+    count: int
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`findings` are worst first. `passed_over` gives the reason against each checkpoint newer than `resume_from`."""
+
+    run: Run
+    guarded: bool
+    findings: list[Finding]
+    data_summary: list[Incident]
+    resume_from: Path | None
+    passed_over: list[tuple[Path, str]]
+
+    @property
+    def verdict(self) -> str:
+        """`"healthy"`, `"warning"` or `"error"`."""
+        worst = self.findings[0].first.severity if self.findings else "info"
+        return "healthy" if worst == "info" else worst
+
+    @property
+    def last_step(self) -> int:
+        return max([self.run.log.last_step, *(incident.step for incident in self.run.incidents)])
+
+
+def diagnose(run: Run) -> Diagnosis:
+    rl = run.log.is_rl()
+    incidents = _recorded(run) if run.incidents else _inferred(run, rl)
+    if (
+        run.checkpoints
+        and not (newest := run.checkpoints[0]).weights_finite
+        and not _any(incidents, "non_finite_weights")
+    ):
+        message = f"{newest.path.name} holds non-finite weights.\nGo back to an earlier checkpoint."
+        incidents.append(finding("non_finite_weights", message, step=newest.step))
+
+    resume_from, passed_over, levels = None, [], trends.Levels(run.log, rl)
+    for checkpoint in run.checkpoints:
+        if not (reason := _tainted(checkpoint, incidents, levels) or layout.defect(checkpoint.path)):
+            resume_from = checkpoint.path
+            break
+        passed_over.append((checkpoint.path, reason))
+
+    summary = [each for each in incidents if each.code == "data_summary" and each.severity == "info"]
+    findings = _grouped([each for each in incidents if each not in summary])
+    return Diagnosis(run, bool(run.incidents) or run.log.is_guarded(), findings, summary, resume_from, passed_over)
+
+
+def _recorded(run: Run) -> list[Incident]:
+    """The guard saw every step and the user's settings, so nothing is guessed beside what it recorded."""
+    distinct = {(each.code, each.step, each.message): each for each in run.incidents}  # a resumed run repeats some
+    last_step = run.log.last_step
+    return [
+        replace(each, severity="warning", message=f"{each.message}\nThe run was resumed and got past this step.")
+        if each.severity == "error" and 0 < each.step < last_step
+        else each
+        for each in distinct.values()
+    ]
+
+
+def _inferred(run: Run, rl: bool) -> list[Incident]:
+    log = run.log
+    found = [
+        *faults.no_steps(log),
+        *(faults.guard_metrics(log) if log.is_guarded() else faults.hidden_non_finite(log, rl)),
+    ]
+    found += trends.divergence(log, rl)
+    if not _any(found, "non_finite_weights", "skip_limit"):  # either one stalls the schedule and ruins the rollouts
+        found += faults.dead_learning_rate(log, rl)
+        found += trends.rollouts(log) if rl else ()
+    return found
+
+
+def _any(incidents: list[Incident], *codes: str) -> bool:
+    return any(each.code in codes for each in incidents)
+
+
+def _tainted(checkpoint: Checkpoint, incidents: list[Incident], levels: trends.Levels) -> str | None:
+    """Why the weights in `checkpoint` are not to be trusted."""
+    if not checkpoint.weights_finite:
+        return "its weights are not finite"
+    restored_at = None
+    for incident in reversed(incidents):
+        if incident.code == "rolled_back":
+            restored_at = incident.step
+        if restored_at is not None and checkpoint.step > restored_at:
+            continue
+        last_good = count(incident.details.get("last_good"))
+        if incident.code == "diverged":
+            # The weights that gave the first bad step were made by the step before it.
+            onset = count(incident.details.get("onset")) or incident.step
+            safe = onset - 2 if last_good is None else min(last_good, onset - 2)
+            if checkpoint.step > safe and not levels.recovered(incident, checkpoint.step):
+                return f"the run had begun to diverge, as step {onset} shows"
+        elif incident.code in ("non_finite_weights", "skip_limit") and checkpoint.run is None:
+            safe = incident.step - 1 if last_good is None else last_good
+            if checkpoint.step > safe:
+                return f"it may hold the non-finite values that show at step {incident.step}"
+    return None
+
+
+def _grouped(incidents: list[Incident]) -> list[Finding]:
+    groups: dict[tuple[str, str], list[Incident]] = {}
+    for incident in sorted(incidents, key=lambda each: each.step):
+        # Each skipped check is another matter; other incidents of one code are one matter that recurs.
+        kind = incident.message if incident.code == "check_skipped" else incident.severity
+        groups.setdefault((incident.code, kind), []).append(incident)
+    findings = []
+    for group in groups.values():
+        total = count(group[-1].details.get("count")) if len(group) > 100 else None
+        findings.append(Finding(group[0], sorted({each.step for each in group}), max(len(group), total or 0)))
+    return sorted(findings, key=lambda each: -SEVERITIES.index(each.first.severity))

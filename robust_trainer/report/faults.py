@@ -1,0 +1,185 @@
+"""What a log alone gives away about non-finite values, missing steps and the learning rate.
+
+Stock logs hide a NaN loss as 0.0, but fp16 also logs a non-finite norm for each overflow that its scaler absorbs, and
+a GRPO loss is 0.0 by design. So one bad row proves little. What does is that the run never came back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import isfinite
+from statistics import median
+
+from ..incidents import Incident, finding
+from .files import Log, Row
+
+Rows = list[tuple[int, Row]]
+
+_SCALER_SEARCH_STEPS = 20  # a loss scaler may overflow this long while it looks for its first scale
+_NAN_REMEDY = (
+    "Go back to a checkpoint from before that step. Use bf16 rather than fp16 or lower learning_rate, "
+    "or run it under `robust-trainer run`, which withholds such a step and names its cause."
+)
+
+
+def no_steps(log: Log) -> Iterator[Incident]:
+    if log.global_step == 0 and log.last_step == 0:
+        yield finding(
+            "no_training_steps",
+            "the run took no step, so the model is as it was loaded.\nCheck that train() was called and that the data "
+            "fills one batch: dataloader_drop_last, and GRPO and RLOO always, drop a short one.",
+        )
+
+
+def dead_learning_rate(log: Log, rl: bool) -> Iterator[Incident]:
+    rows = [(step, row) for step, row in log.rows.items() if "learning_rate" in row]
+    dead = _tail(rows, lambda row: abs(row["learning_rate"]) < 1e-12)
+    # A schedule is 0 at its first and last step, and stays put while a loss scaler overflows.
+    idle = [step for step, row in dead if step not in (1, log.max_steps) and _finite(row, "grad_norm")]
+    throughout = len(dead) == len(rows)
+    if not idle or not (throughout or (len(idle) >= 3 and idle[-1] - idle[0] >= 0.1 * log.last_step)):
+        return
+    if not rl and _learnt(dead):  # the log shows the first parameter group only
+        return
+    message = (
+        "the learning rate was 0 throughout, so the run learnt nothing.\n"
+        "Set learning_rate above 0, and check the schedule and any optimizer of your own."
+        if throughout
+        else f"the learning rate was 0 from here to step {dead[-1][0]}, so those steps changed nothing.\n"
+        "The schedule is shorter than the run: give it the run's number of steps, also after resuming."
+    )
+    yield finding("weights_unchanged", message, step=dead[0][0], learning_rate=0.0)
+
+
+def hidden_non_finite(log: Log, rl: bool) -> Iterator[Incident]:
+    """For a stock log."""
+    rows = log.training()
+    if fatal := _dead_weights(rows, rl) or (not rl and _vanished_loss(log, rows)):
+        yield fatal
+    elif not rows and (totals := [step for step, loss in log.series("train_loss") if not isfinite(loss)]):
+        message = f"the run's mean loss is not finite, and no step was logged.\n{_NAN_REMEDY}"
+        yield finding("non_finite_weights", message, step=totals[0], last_good=0)
+    else:
+        yield from _survived(rows)
+    for key in _keys(log, lambda key: key.startswith("eval_") and "frac_non_finite" not in key):
+        losses = log.series(key)
+        if bad := [step for step, loss in losses if not isfinite(loss)]:
+            message = (
+                f"{key} was not finite in {len(bad)} of {len(losses)} evaluations.\n"
+                "If the training loss is fine, look for evaluation rows whose labels are all masked."
+            )
+            yield finding(
+                "non_finite_eval", message, step=bad[0], severity=None if bad[-1] == losses[-1][0] else "info"
+            )
+
+
+def guard_metrics(log: Log) -> Iterator[Incident]:
+    """For a guarded run whose incidents are not at hand."""
+    rows, skips = log.training(), [(step, n) for step, n in log.series("skipped_steps") if 0 < n < 2**63]
+    more = "\nThe run's incidents.jsonl names the cause: report on its output folder."
+    lost = _tail(rows, lambda row: row.get("frac_non_finite_loss") == row.get("frac_non_finite_grad") == 1)
+    if skips and skips[-1][1] >= log.last_step:
+        yield finding("skip_limit", f"every update was withheld.{more}", step=skips[-1][0])
+    elif skips:
+        message = f"the guard withheld {skips[-1][1]:.0f} of {log.last_step} updates; the weights are intact.{more}"
+        yield finding("step_skipped", message, step=skips[0][0], skipped_steps=int(skips[-1][1]))
+    elif len(lost) >= 2 and not _finite(lost[-1][1], "grad_norm"):
+        message = f"every loss and gradient from here on was non-finite, and no update was withheld.\n{_NAN_REMEDY}"
+        yield finding("non_finite_weights", message, step=lost[0][0], last_good=_step_before(rows, len(lost) + 1))
+    for key in _keys(log, lambda key: "frac_non_finite" in key):
+        steps = [step for step, share in log.series(key) if share > 0]
+        code = {"frac_non_finite_loss": "non_finite_loss", "frac_non_finite_reward": "non_finite_reward"}.get(key)
+        if steps and key != "frac_non_finite_grad":
+            message = f"{key} was above 0 in {len(steps)} of the log's rows.{more}"
+            yield finding(code or "non_finite_eval", message, step=steps[0])
+
+
+def _dead_weights(rows: Rows, rl: bool) -> Incident | None:
+    """The log ends in rows whose norm is non-finite, or whose loss is and which have no norm to prove it harmless."""
+    bad = _tail(rows, lambda row: not _finite(row, "grad_norm" if "grad_norm" in row else "loss"))
+    if not bad:
+        return None
+    (step, _), (end, last), good = bad[0], bad[-1], _step_before(rows, len(bad))
+    lasting = len(bad) >= 3 and end - step >= _SCALER_SEARCH_STEPS
+    if not _finite(last, "loss") or not _finite(last, "kl") or (last.get("loss") == 0 and (lasting or not rl)):
+        message = (
+            f"from here to the end the log shows a loss of {last.get('loss', 'nothing')}"
+            f"{' with a non-finite gradient norm' if 'grad_norm' in last else ''}: the model computes NaN"
+            f"{', which the logging filter hides' if last.get('loss') == 0 else ''}.\n{_NAN_REMEDY}"
+        )
+        return finding("non_finite_weights", message, step=step, last_good=good)
+    if lasting and (rl or not _learnt(bad)):
+        message = (
+            f"every gradient norm from here to step {end} was non-finite, so the model has stopped learning.\n"
+            "Under fp16 the loss scaler skips all such steps. Use bf16, or lower learning_rate."
+        )
+        return finding("skip_limit", message, step=step, last_good=good)
+    return None
+
+
+def _vanished_loss(log: Log, rows: Rows) -> Incident | None:
+    """The loss drops to exactly 0 for good, and the norm is missing (before transformers 4.38), 0 or stuck."""
+    zeros = _tail(rows, lambda row: row.get("loss") == 0)
+    norms = {row.get("grad_norm") for _, row in zeros}
+    if len(zeros) < 2 or len(norms) > 1:
+        return None
+    step, earlier = zeros[0][0], [row.get("loss", 0.0) for _, row in rows[: -len(zeros)][-3:]]
+    if not earlier and norms == {0.0}:
+        message = (
+            "the loss and the gradient norm were exactly 0 throughout, so the run learnt nothing.\n"
+            "Most likely every label is -100: check the response template, and that truncation leaves the answer."
+        )
+        return finding("no_supervised_tokens", message, step=step)
+    evaluated = [loss for at, loss in log.series("eval_loss") if at >= step]
+    memorised = earlier and min(earlier) < (0.05 if len(earlier) > 1 else 0.5)  # such a loss may just round to 0
+    if memorised or (evaluated and isfinite(evaluated[-1])) or (not earlier and norms != {None}):
+        return None
+    message = (
+        f"the loss is exactly 0 from here to the end{f', straight after {earlier[-1]:.3g}' if earlier else ''}. "
+        f"That is how the logging filter shows NaN, unless every label is masked.\n{_NAN_REMEDY}"
+    )
+    # The row before may hold the first NaN already, mixed with finite losses.
+    return finding("non_finite_weights", message, step=step, last_good=_step_before(rows, len(zeros) + 1))
+
+
+def _survived(rows: Rows) -> Iterator[Incident]:
+    if losses := [step for step, row in rows if not _finite(row, "loss")]:
+        message = f"the loss was not finite in {len(losses)} of {len(rows)} log rows, but the run went on."
+        yield finding("non_finite_loss", message, step=losses[0])
+    if norms := [step for step, row in rows if not _finite(row, "grad_norm")]:
+        late = sum(step > _SCALER_SEARCH_STEPS for step in norms)
+        frequent = late >= max(10, len(rows) / 3) and not _learnt(rows)
+        message = f"the gradient norm was not finite in {len(norms)} of {len(rows)} log rows. " + (
+            "So many steps are lost.\nUse bf16 rather than fp16, or lower learning_rate."
+            if frequent
+            else "Under fp16 that is routine, and the loss scaler skips such a step."
+        )
+        yield finding("step_skipped", message, step=norms[0], severity=None if frequent else "info")
+
+
+def _learnt(rows: Rows) -> bool:
+    """Whether the loss fell over `rows` by more than the choice of batches explains."""
+    losses = [row["loss"] for _, row in rows if isfinite(row.get("loss", float("nan")))]
+    quarter = len(losses) // 4
+    return quarter >= 2 and 0 < median(losses[-quarter:]) < 0.7 * median(losses[:quarter])
+
+
+def _tail(rows: Rows, holds: Callable[[Row], bool]) -> Rows:
+    """The rows at the end for which `holds` does."""
+    start = len(rows)
+    while start and holds(rows[start - 1][1]):
+        start -= 1
+    return rows[start:]
+
+
+def _step_before(rows: Rows, last: int) -> int:
+    """The step of the row that precedes the `last` rows."""
+    return rows[-last - 1][0] if last < len(rows) else 0
+
+
+def _finite(row: Row, key: str) -> bool:
+    return isfinite(row.get(key, 0.0))
+
+
+def _keys(log: Log, wanted: Callable[[str], bool]) -> list[str]:
+    return sorted(filter(wanted, set().union(*log.rows.values())))

@@ -1,0 +1,160 @@
+"""Finds the run that a path stands for. An output folder may hold what several runs left, and only the last counts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..incidents import INCIDENTS_FILE, Incident
+from ..upstream import layout
+from .files import STATE_FILE, Log, Record, UnusableInput, count, json_object, read_incidents, read_log
+
+_GUARD_FILE = "robust_trainer_state.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`run` is the guard's id for the run that saved it, and `None` for a stock run's."""
+
+    path: Path
+    step: int
+    run: str | None
+    weights_finite: bool
+    saved: float
+
+
+@dataclass
+class Run:
+    """What one run left behind. `source` is the file that `log` came from, and `checkpoints` are newest first."""
+
+    path: Path
+    log: Log = field(default_factory=Log)
+    source: Path | None = None
+    incidents: list[Incident] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def load(path: Path) -> Run:
+    """The run behind an output folder, a checkpoint, or a file in either."""
+    if not path.exists():
+        raise UnusableInput(f"{path} does not exist. Give an output folder, a checkpoint or a {STATE_FILE}.")
+    if not path.is_dir() and path.name not in (STATE_FILE, INCIDENTS_FILE):
+        return Run(path, read_log(path), path)
+    folder = path if path.is_dir() else path.parent
+    if layout.step_of(folder) is None and layout.step_of(folder.resolve()) is not None:
+        folder = folder.resolve()  # "." or a link such as "latest"
+    if layout.step_of(folder) is not None and (folder / STATE_FILE).exists():
+        return _up_to(path, _checkpoint(folder))
+    return _latest(path, folder)
+
+
+def _up_to(path: Path, named: Checkpoint) -> Run:
+    """The run as far as it had come at the checkpoint `named`."""
+    source, folder = named.path / STATE_FILE, named.path.parent
+    run = Run(path, read_log(source), source)
+    older = [each for each in map(_checkpoint, layout.checkpoints(folder)) if each.step < named.step]
+    run.checkpoints = [named, *(each for each in older if each.run in (named.run, None))]
+    for record in _records(folder, run) if named.run else ():
+        incident = record.incident
+        if record.run == named.run and (count(incident.details.get("onset")) or incident.step) <= named.step:
+            run.incidents.append(incident)
+        elif record.run == named.run and incident.severity != "info" and not run.notes:
+            run.notes.append(f"The run had warnings after this checkpoint. To see them, report on {folder}.")
+    return run
+
+
+def _latest(path: Path, folder: Path) -> Run:
+    run = Run(path)
+    records = _records(folder, run)
+    everything = [_checkpoint(each) for each in layout.checkpoints(folder)]
+    identity = _latest_identity(folder, records, everything)
+    mine = [record for record in records if record.run == identity]
+    run.incidents = [record.incident for record in mine]
+    run.checkpoints = _belonging(everything, identity, run.incidents)
+    failure = _read_newest(run, [each.path / STATE_FILE for each in run.checkpoints])
+
+    final = folder / STATE_FILE
+    if final.exists():
+        began = mine[0].time if mine else None
+        if path == final or run.source or began is None or final.stat().st_mtime >= began - 1:
+            failure = _prefer_final(run, final, named=path == final) or failure
+    if not run.source and not run.incidents:
+        raise failure or UnusableInput(
+            f"{folder} holds no {STATE_FILE}, checkpoint or incident. Give the run's output_dir; "
+            "if it saves no checkpoints, call trainer.save_state() after training."
+        )
+    if len(run.incidents) < len(records) or len(run.checkpoints) < len(everything):
+        run.notes.append("The folder also holds files of an earlier run, which are left out.")
+    return run
+
+
+def _latest_identity(folder: Path, records: list[Record], checkpoints: list[Checkpoint]) -> str | None:
+    """The id of the last run. File times decide only between runs that the incidents do not put in order."""
+    newest = max(checkpoints, key=lambda each: each.saved, default=None)
+    if newest and newest.run is None and layout.defect(newest.path):  # cut off before the guard's file was written
+        newest = max((each for each in checkpoints if each.run), key=lambda each: each.saved, default=newest)
+    if not records:
+        return newest.run if newest else None
+    if newest is None or any(record.run == newest.run for record in records):
+        return records[-1].run
+    return newest.run if newest.saved > (folder / INCIDENTS_FILE).stat().st_mtime else records[-1].run
+
+
+def _belonging(checkpoints: list[Checkpoint], identity: str | None, incidents: list[Incident]) -> list[Checkpoint]:
+    """The run's own checkpoints, and those without an id that it may have resumed from or left half written."""
+    own = [each.step for each in checkpoints if identity and each.run == identity]
+    first = min([*own, *(incident.step for incident in incidents if incident.step)], default=None)
+    return [
+        each
+        for each in checkpoints
+        if each.run == identity
+        or (each.run is None and (first is None or each.step < first or layout.defect(each.path)))
+    ]
+
+
+def _read_newest(run: Run, sources: list[Path]) -> UnusableInput | None:
+    """Gives `run` the first log that can be read. Returns what was wrong with the first that could not."""
+    failure = None
+    for source in filter(Path.exists, sources):
+        try:
+            run.log, run.source = read_log(source), source
+            break
+        except UnusableInput as error:
+            failure = failure or error
+            run.notes.append(f"{source} is damaged, and was left out.")
+    return failure
+
+
+def _prefer_final(run: Run, final: Path, named: bool) -> UnusableInput | None:
+    """Switches to the log that `save_state` wrote, unless the checkpoints' goes further or is a later run's."""
+    saved, source = run.log, run.source
+    if failure := _read_newest(run, [final]):
+        if named:
+            raise failure
+        return failure
+    if source is None or run.log.continues(saved):
+        return None
+    same_run = saved.continues(run.log)
+    if not named and (same_run or source.stat().st_mtime > final.stat().st_mtime):
+        run.log, run.source = saved, source
+    elif not same_run:
+        run.incidents, run.checkpoints = [], []
+    return None
+
+
+def _records(folder: Path, run: Run) -> list[Record]:
+    if not (path := folder / INCIDENTS_FILE).exists():
+        return []
+    records, damaged = read_incidents(path)
+    if damaged:
+        run.notes.append(f"{damaged} damaged line{'s' * (damaged > 1)} of {path} could not be read.")
+    return records
+
+
+def _checkpoint(path: Path) -> Checkpoint:
+    ours, theirs = path / _GUARD_FILE, path / STATE_FILE
+    state = json_object(ours.read_bytes()) if ours.exists() else {}
+    identity = None if state.get("run") is None else str(state["run"])
+    saved = (theirs if theirs.exists() else path).stat().st_mtime
+    return Checkpoint(path, layout.step_of(path) or 0, identity, state.get("weights_finite") is not False, saved)

@@ -1,0 +1,95 @@
+"""Plays a log back to the live guard's detectors. Unlike the guard, the report also sees how each episode ended."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import replace
+from math import isfinite
+from statistics import median
+
+from ..incidents import Incident
+from ..step.rollouts import RolloutHealth
+from ..step.spikes import Detector
+from .files import Log, Row, count
+
+# A log has shares but no counts, so every step is taken for a small rollout.
+_GROUPS, _COMPLETIONS = 2, 8
+
+
+class Levels:
+    """The local level of a log's loss, gradient norm and reward."""
+
+    def __init__(self, log: Log, rl: bool) -> None:
+        self._log, self._rl = log, rl
+        self._series: dict[str, list[tuple[int, float]]] = {}
+
+    def recovered(self, diverged: Incident, step: int) -> bool:
+        """Whether by `step` the run was as good again as before it `diverged`."""
+        onset, verdicts = count(diverged.details.get("onset")) or diverged.step, []
+        for key in ("reward" if self._rl else "loss", *["grad_norm"] * (diverged.details.get("signal") != "loss")):
+            before, after = self._level(key, 0, onset - 1), self._level(key, diverged.step + 1, step)
+            if before is None:
+                continue
+            if after is None:
+                return False
+            worse_by = before - after if key == "reward" else after - before
+            verdicts.append(worse_by <= abs(before) * (2 if key == "grad_norm" else 0.1))
+        return bool(verdicts) and all(verdicts)
+
+    def _level(self, key: str, first: int, last: int) -> float | None:
+        """The median over the end of the steps from `first` to `last`: 24 steps, or 3 rows if that is more."""
+        if key not in self._series:
+            usable = ((at, value) for at, value in self._log.series(key) if isfinite(value))
+            self._series[key] = [(at, value) for at, value in usable if value or key == "reward"]
+        points = self._series[key]
+        earliest, stop = bisect_left(points, (first,)), bisect_right(points, last, key=lambda point: point[0])
+        start = max(earliest, min(stop - 3, bisect_left(points, (last - 23,))))
+        return median(value for _, value in points[start:stop]) if start < stop else None
+
+
+def divergence(log: Log, rl: bool) -> Iterator[Incident]:
+    rows, detector, levels = log.training(), Detector(judge_loss=not rl), Levels(log, rl)
+    steps = [step for step, _ in rows]
+    for step, row in rows:
+        # A step without reward signal has the norm of the KL term alone, which says nothing about the others.
+        norm = None if rl and _signal_share(row) == 0 else row.get("grad_norm")
+        found = detector.observe(step, norm, row.get("loss"))
+        if found and found.code == "diverged":
+            row_before = bisect_left(steps, found.details["onset"]) - 1
+            found = replace(found, details=found.details | {"last_good": steps[row_before] if row_before >= 0 else 0})
+            yield _over(found) if levels.recovered(found, steps[-1]) else found
+        elif found:
+            yield found
+
+
+def rollouts(log: Log) -> Iterator[Incident]:
+    cut = [row for row in log.rows.values() if row.get("completions/clipped_ratio", 0) > 0]
+    health = RolloutHealth(count(cut[-1].get("completions/max_length")) if cut else None)
+    found, previous = [], None
+    for step, row in log.training():
+        share, clipped = _signal_share(row), row.get("completions/clipped_ratio")
+        if share is None and clipped is None:
+            continue
+        steps, previous = max(1, step - (previous or 0)), step
+        groups, completions = (0 if share is None else _GROUPS * steps), _COMPLETIONS * steps
+        truncated = clipped * completions if clipped is not None and 0 <= clipped <= 1 else None
+        found += health.observe(step, groups, (share or 0) * groups, completions, truncated, rollouts=steps)
+    last = {incident.code: incident for incident in found}
+    yield from (each if last[each.code] is each and health.lasts(each.code) else _over(each) for each in found)
+    yield from health.finish(previous or 0)
+
+
+def _signal_share(row: Row) -> float | None:
+    """The share of groups whose rewards differ. Before TRL logged it, any spread has to count for all groups."""
+    spread, reward, silent = row.get("reward_std"), row.get("reward", 0.0), row.get("frac_reward_zero_std")
+    if spread is not None and spread <= 1e-6 * (abs(reward) if isfinite(reward) else 0):  # equal but for rounding
+        return 0.0
+    if silent is not None and 0 <= silent <= 1:
+        return 1 - silent
+    return 1.0 if spread is not None and isfinite(spread) else None
+
+
+def _over(incident: Incident) -> Incident:
+    observation = incident.message.partition("\n")[0]
+    return replace(incident, severity="info", message=f"{observation}\nThe run recovered by itself.")
