@@ -88,7 +88,7 @@ def number(value: object) -> float | None:
 def count(value: object) -> int | None:
     """`value` as a step or a count, if it can be one."""
     found = number(value)
-    return int(found) if found is not None and isfinite(found) and found >= 0 else None
+    return int(found) if found is not None and 0 <= found < 2**63 else None
 
 
 def read_log(path: Path) -> Log:
@@ -107,6 +107,8 @@ def read_log(path: Path) -> Log:
     log.rows = _rows(path, history, count(state.get("logging_steps")) or 1, log.global_step)
     if not log.rows and (log.global_step is None or not all(isinstance(entry, dict) for entry in history)):
         raise UnusableInput(f"{path} holds no training metrics. Give the {STATE_FILE} that a Trainer wrote.")
+    if not log.max_steps and log.rows and not log.last_step and not log.training() and not log.series("train_loss"):
+        raise UnusableInput(f"{path} is from an evaluation only. Give the {STATE_FILE} of a training run.")
     return log
 
 
@@ -121,8 +123,7 @@ def _rows(path: Path, history: list[Any], logging_steps: int, global_step: int |
         row = {}
         for key, value in entry.items():
             if (name := names.get(key)) is None:
-                name = _SYNONYMS.get(key, key)
-                name = names[key] = name if _KEYS.fullmatch(name) else ""
+                name = names[key] = _SYNONYMS.get(key) or (key if _KEYS.fullmatch(key) else "")
             if not name:
                 continue
             if type(value) is float or (value := number(value)) is not None:

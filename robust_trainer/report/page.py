@@ -88,7 +88,7 @@ def figure(series: dict[str, Points], diagnosis: Diagnosis) -> Figure:
         axes.plot(steps, values, color=color, linewidth=1.1, marker="." if len(finite) < 40 else "", label=key)
         shown += values
     if lost := _spaced(sorted({step for points in series.values() for step, value in points if not isfinite(value)})):
-        along_top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        along_top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
         axes.plot(lost, [0.97] * len(lost), "x", color=_MARKS["error"], markersize=4, label="not finite", **along_top)
     _mark(axes, diagnosis)
 

@@ -72,6 +72,8 @@ def _latest(path: Path, folder: Path) -> Run:
     mine = [record for record in records if record.run == identity]
     run.incidents = [record.incident for record in mine]
     run.checkpoints = _belonging(everything, identity, run.incidents)
+    if identity is None:
+        run.checkpoints = _without_leftovers(run.checkpoints)
     failure = _read_newest(run, [each.path / STATE_FILE for each in run.checkpoints])
 
     final = folder / STATE_FILE
@@ -111,6 +113,18 @@ def _belonging(checkpoints: list[Checkpoint], identity: str | None, incidents: l
         if each.run == identity
         or (each.run is None and (first is None or each.step < first or layout.defect(each.path)))
     ]
+
+
+def _without_leftovers(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Stock runs have no id. A checkpoint is another run's if it is ahead of the last one saved, with another past."""
+    last = max(checkpoints, key=lambda each: each.saved, default=None)
+    if last is None or last is checkpoints[0]:
+        return checkpoints
+    try:
+        same = read_log(checkpoints[0].path / STATE_FILE).continues(read_log(last.path / STATE_FILE))
+    except (UnusableInput, OSError):
+        return checkpoints
+    return checkpoints if same else checkpoints[checkpoints.index(last) :]
 
 
 def _read_newest(run: Run, sources: list[Path]) -> UnusableInput | None:

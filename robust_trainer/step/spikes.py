@@ -11,7 +11,7 @@ from bisect import bisect_left, insort
 from collections import deque
 from itertools import pairwise
 from math import inf, isfinite, sqrt
-from statistics import median_low
+from statistics import median
 from typing import Any
 
 from ..incidents import Incident, finding
@@ -20,6 +20,7 @@ _RECENT_STEPS = 24
 _RANGE_SIZE = 96
 _RANGE_FOR_SPIKES = 12
 _RANGE_FOR_LEVELS = 8
+_RANGE_FOR_RECORDS = 32
 _LONGEST_BURST = 8
 
 # Between RL steps that carry a reward signal, the norm is that of the KL term or of rounding, a thousand times lower.
@@ -57,7 +58,7 @@ class _Series:
                 continue
             if level > self.highest:
                 self.highest = level
-            if self.lowest is None or level < self.lowest[0]:
+            if len(earlier) >= _RANGE_FOR_RECORDS and (self.lowest is None or level < self.lowest[0]):
                 self.lowest = (level, oldest_step)
 
     @property
@@ -83,6 +84,16 @@ class _Series:
     def upper(self) -> float:
         """What is high but usual. It follows a change of level once that fills a quarter of the recent steps."""
         return max(self.top, self.recent[-2 - len(self.recent) // 4])
+
+    def noise(self, base: float) -> float:
+        """A rise above `base` that the range's own width explains. Neither an early fall nor a new climb widens the
+        lower half much, so that half is the measure."""
+        level, bottom = self.level, self.range[len(self.range) // 10]
+        return base * (min(level / bottom, 5.0) ** 2 - 1) if base > 0 < bottom else 4 * (level - bottom)
+
+    def jitter(self) -> float:
+        """The usual change from one recent value to the next."""
+        return median(abs(b - a) for (_, a), (_, b) in pairwise(self.latest()))
 
     def latest(self) -> list[tuple[int, float]]:
         return list(self.points)[len(self.range) :]
@@ -192,17 +203,18 @@ class Detector:
             return None
         level, held = losses.level, min(losses.held, loss)
         best = min(level, losses.lowest[0]) if losses.lowest else level
-        if held - best <= 0.5 * abs(best) or held - best <= self._least_rise():
+        rise = held - best
+        if rise <= 0.5 * abs(best) or rise <= self._least_rise() or rise <= losses.noise(best):
             return None
         # Harder data raises the loss too, but leaves the gradients calm. So the calmer they are, the more it takes.
         shocks = [at for at, norm in norms.latest() if norm > 4 * norms.top] if norms.range else []
-        sudden = shocks and held - level > max(0.5 * abs(level), self._least_rise())
-        doubled = held - best > abs(best) and (not norms.range or held > 1.25 * losses.opening)
-        if not (sudden or doubled or held - best > 2 * abs(best)):
-            return None
-        # A level that rests on few noisy values may be a fluke.
-        jitter = median_low(abs(b - a) for (_, a), (_, b) in pairwise(losses.latest()))
-        if held - best <= 1.5 * jitter / sqrt(min(len(losses.range), 16)):
+        if len(losses.range) < _RANGE_FOR_LEVELS:  # the first few values may be low by chance
+            far = rise > (1.5 if shocks else 2.5) * abs(best)
+        else:
+            sudden = bool(shocks) and held - level > max(0.5 * abs(level), self._least_rise())
+            doubled = rise > abs(best) and (not norms.range or held > 1.25 * losses.opening)
+            far = sudden or doubled or rise > 2 * abs(best)
+        if not far or rise <= 2 * losses.jitter() / sqrt(len(losses.range)):
             return None
         usual = level if held - level > 0.5 * abs(level) else best
         onset = losses.onset(usual + 0.2 * (held - usual))

@@ -1,0 +1,166 @@
+"""Which run a folder stands for, what its incidents decide, and where to resume."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.report.folders import (
+    DAY,
+    GUARDED,
+    NAN,
+    alarms,
+    call,
+    changed,
+    history,
+    report,
+    write_checkpoints,
+    write_incident,
+    write_log,
+)
+
+pytestmark = pytest.mark.stackless
+
+SFT, OURS, SAVES = history(), history(**GUARDED), (100, 200, 300, 400)
+DEAD = changed(SFT, 250, loss=0.0, grad_norm=NAN)
+
+
+def resume_step(path="out"):
+    chosen = report(path)["resume_from"]
+    return chosen and int(chosen.rpartition("-")[2])
+
+
+@pytest.mark.parametrize(
+    ("rows", "step"),
+    [
+        (SFT, 400),
+        (DEAD, 200),
+        (changed(SFT, 210, loss=0.0, grad_norm=NAN), 200),
+        (changed(SFT, 200, loss=0.0, grad_norm=NAN), 100),
+        (changed(SFT, 10, loss=0.0, grad_norm=NAN), None),
+        (changed(SFT, 190, loss=9.0), 100),
+        (changed(SFT, 190, 250, loss=9.0), 400),
+    ],
+)
+def test_the_checkpoint_offered_precedes_any_lasting_fault(rows, step):
+    write_checkpoints(rows, SAVES)
+    assert resume_step() == step
+
+
+def test_incomplete_checkpoints_are_passed_over_with_their_reason():
+    write_checkpoints(SFT, SAVES)
+    Path("out/checkpoint-400/trainer_state.json").write_text('{"log_history": [')
+    Path("out/checkpoint-300/model.safetensors").unlink()
+    result = report()
+    assert (result["verdict"], result["last_step"], resume_step()) == ("healthy", 300, 200)
+    assert "Not checkpoint-300: its weights are missing." in call("out")[1]
+
+
+def test_a_checkpoint_is_judged_up_to_its_step(monkeypatch):
+    write_checkpoints(DEAD, SAVES)
+    assert not alarms("out/checkpoint-200")
+    assert alarms("out/checkpoint-300/trainer_state.json") == [("non_finite_weights", 250)]
+    assert resume_step("out/checkpoint-100") == 100
+    monkeypatch.chdir("out/checkpoint-300")
+    assert resume_step(".") == 200
+
+
+def test_a_checkpoint_takes_the_incidents_that_bear_on_it():
+    write_checkpoints(OURS, SAVES, run="a")
+    write_incident("diverged", 215, onset=195)
+    assert alarms("out/checkpoint-200") == [("diverged", 215)]
+    assert not alarms("out/checkpoint-100")
+    assert "after this checkpoint" in report("out/checkpoint-100")["notes"][0]
+
+
+def test_the_log_that_goes_furthest_is_read():
+    write_checkpoints(DEAD, (100, 200))
+    write_log(DEAD, "out")
+    assert (report()["last_step"], resume_step()) == (400, 200)
+    write_log(DEAD[:10], "out")
+    assert report()["last_step"] == 200
+    assert report("out/trainer_state.json")["last_step"] == 100
+
+
+def test_incidents_decide_over_the_log():
+    write_checkpoints(changed(OURS, 200, loss=9.0), SAVES, run="a")
+    write_incident("data_summary", 0, "info", message="32 rows.")
+    result = report()
+    assert (result["verdict"], result["findings"]) == ("healthy", [])
+    assert result["data_summary"][0]["message"] == "32 rows."
+
+
+def test_a_run_that_died_early_leaves_only_incidents():
+    write_incident("step_skipped", 3)
+    write_incident("skip_limit", 12, "error")
+    assert alarms() == alarms("out/incidents.jsonl") == [("skip_limit", 12), ("step_skipped", 3)]
+    assert (report()["verdict"], resume_step()) == ("error", None)
+
+
+def test_repeated_steps_count_once_and_thinned_incidents_in_full():
+    for step in (5, 7, 5, 7):
+        write_incident("step_retried", step)
+    for step in range(1, 101):
+        write_incident("step_skipped", step)
+    write_incident("step_skipped", 600, count=512)
+    assert {each["code"]: each["count"] for each in report()["findings"]} == {"step_retried": 2, "step_skipped": 512}
+
+
+def test_an_error_that_a_resumed_run_got_past_is_a_warning():
+    write_checkpoints(OURS, (100,), run="a")
+    write_incident("skip_limit", 150, "error")
+    assert report()["verdict"] == "error"
+    write_checkpoints(OURS, SAVES, run="a")
+    assert (report()["verdict"], resume_step()) == ("warning", 400)
+
+
+def test_a_recorded_divergence_rules_out_checkpoints_until_a_rollback():
+    write_checkpoints(changed(OURS, 190, loss=9.0), SAVES, run="a")
+    write_incident("diverged", 210, onset=190, signal="loss")
+    assert resume_step() == 100
+    write_incident("rolled_back", 210)
+    assert resume_step() == 400
+
+
+def test_a_checkpoint_with_non_finite_weights_is_never_offered():
+    write_checkpoints(OURS, (100,), run="a")
+    write_checkpoints(OURS, (200,), run="a", weights_finite=False)
+    assert (alarms(), resume_step()) == ([("non_finite_weights", 200)], 100)
+
+
+@pytest.mark.parametrize("run", ["b", None])
+def test_a_fresh_run_without_incidents_does_not_inherit_old_ones(run):
+    write_checkpoints(OURS, (400,), run="a", day=1)
+    write_incident("skip_limit", 410, "error", day=1)
+    write_checkpoints(OURS if run else SFT, (100,), run=run, day=2)
+    assert (report()["verdict"], resume_step()) == ("healthy", 100)
+    assert "earlier run" in report()["notes"][0]
+
+
+@pytest.mark.parametrize("run", ["a", None])
+def test_a_fresh_run_that_died_does_not_inherit_old_files(run):
+    write_checkpoints(OURS, SAVES, run=run, day=1)
+    os.utime(write_log(OURS, "out"), (DAY, DAY))
+    write_incident("step_retried", 7, day=1)
+    write_incident("skip_limit", 12, "error", run="b", day=2)
+    assert (alarms(), resume_step(), report()["log"]) == ([("skip_limit", 12)], None, None)
+
+
+def test_a_fresh_stock_run_is_told_from_an_older_longer_one():
+    write_checkpoints(DEAD, SAVES, day=1)
+    write_checkpoints(history(seed=1), (100,), day=2)
+    assert (alarms(), resume_step()) == ([], 100)
+
+
+def test_a_guarded_run_keeps_the_stock_checkpoint_that_it_resumed_from():
+    write_checkpoints(SFT, (100,), day=1)
+    write_incident("skip_limit", 120, "error", day=2)
+    assert (alarms(), resume_step()) == ([("skip_limit", 120)], 100)
+
+
+def test_a_half_written_checkpoint_does_not_pass_for_a_new_run():
+    write_checkpoints(OURS, (100,), run="a", day=1)
+    write_incident("step_skipped", 120, day=2)
+    Path("out/checkpoint-200").mkdir()
+    assert (alarms(), resume_step()) == ([("step_skipped", 120)], 100)
+    assert len(report()["passed_over"]) == 1
