@@ -1,0 +1,166 @@
+"""`robust-trainer doctor`: the long self-check on every device, and what is known about the installed libraries.
+
+Only the devices decide the exit code. An untested stack or a known bug is advice, since most runs meet neither.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import platform
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any, Literal
+
+import torch
+
+from ..incidents import printable, shorten
+from ..upstream import releases
+from .probes import PROBES, matmul_precision
+from .selfcheck import BATCH_SIZES, DTYPES, full_check
+
+
+@dataclass(frozen=True)
+class Row:
+    """How one device did on one operation in one dtype, over all batch sizes.
+
+    Attributes:
+        status: `"wrong"` for a result out of tolerance, `"crashed"` for an exception, and `"unsupported"` for a
+            16-bit dtype that the device does not offer, which is no failure.
+        error: That of the run which came closest to its tolerance or went farthest beyond; `None` if not finite.
+        note: The evidence, unless the status is `"ok"`.
+    """
+
+    operation: str
+    dtype: str
+    status: Literal["ok", "wrong", "crashed", "unsupported"]
+    runs: int = 0
+    wrong: int = 0
+    error: float | None = None
+    tolerance: float | None = None
+    note: str = ""
+
+
+def run(names: Sequence[str], repeats: int, as_json: bool) -> int:
+    """Examines the devices with these `names`, or else all, prints the result and returns the exit code."""
+    visible = {str(device): device for device in visible_devices()}
+    if unknown := [name for name in names if name not in visible]:
+        problem = f"there is no device {unknown[0]!r} here; choose from {', '.join(visible)}"
+        print(f"robust-trainer doctor: {problem}.", file=sys.stderr)
+        return 2
+    result = examine([visible[name] for name in dict.fromkeys(names or visible)], repeats)
+    print(json.dumps(result, indent=2, allow_nan=False) if as_json else render(result))
+    return 0 if result["ok"] else 1
+
+
+def visible_devices() -> list[torch.device]:
+    """The CPU, then every accelerator that this process can see."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count()
+    others = [torch.device(accelerator.type, index) for index in range(count)] if accelerator else []
+    return [torch.device("cpu"), *others]
+
+
+def examine(devices: Sequence[torch.device], repeats: int) -> dict[str, Any]:
+    """Everything that `doctor` reports, as `--json` prints it."""
+    packages = releases.installed()
+    examined = [_examine_device(device, repeats) for device in devices]
+    differences = releases.untested(packages)
+    return {
+        "ok": all(device["ok"] for device in examined),
+        "host": socket.gethostname(),
+        "batch_sizes": list(BATCH_SIZES),
+        "devices": examined,
+        "versions": {"python": platform.python_version(), **packages, **_gpu_versions()},
+        "tested_stack": not differences,
+        "nearest_tested": differences,
+        "known_bugs": [asdict(bug) for bug in releases.known_bugs(packages)],
+    }
+
+
+def _examine_device(device: torch.device, repeats: int) -> dict[str, Any]:
+    rows = [_row(operation, device, dtype, repeats) for dtype, operation in product(DTYPES, PROBES)]
+    # A GPU that answers nothing may not tell its name either.
+    named = device.type == "cuda" and any(row.runs for row in rows)
+    return {
+        "device": str(device),
+        "name": torch.cuda.get_device_name(device) if named else platform.machine() if device.type == "cpu" else "",
+        "float32_matmul": matmul_precision(device).replace("none", "ieee"),
+        "ok": all(row.status in ("ok", "unsupported") for row in rows),
+        "checks": [asdict(row) for row in rows],
+    }
+
+
+def _row(operation: str, device: torch.device, dtype: torch.dtype, repeats: int) -> Row:
+    name = str(dtype).removeprefix("torch.")
+    try:
+        measurements = full_check(operation, device, dtype, repeats=repeats)
+    except Exception as error:
+        lacking = dtype != torch.float32 and isinstance(error, NotImplementedError | TypeError)
+        note = shorten(printable(f"{type(error).__name__}: {error}"))
+        return Row(operation, name, "unsupported" if lacking else "crashed", note=note)
+    closest = max(measurements, key=lambda each: each.worst.error / each.tolerance)
+    sizes = ", ".join(str(each.batch_size) for each in measurements if each.wrong)
+    return Row(
+        operation,
+        name,
+        "wrong" if sizes else "ok",
+        runs=sum(each.runs for each in measurements),
+        wrong=sum(each.wrong for each in measurements),
+        error=closest.worst.error if math.isfinite(closest.worst.error) else None,
+        tolerance=closest.tolerance,
+        note=f"At batch size {sizes}; at worst {closest.worst}." if sizes else "",
+    )
+
+
+def _gpu_versions() -> dict[str, str]:
+    if torch.version.hip:
+        return {"rocm": torch.version.hip}
+    if not torch.version.cuda:
+        return {}
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        driver = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.partition("\n")[0]
+    except (OSError, subprocess.SubprocessError):
+        driver = "unknown (nvidia-smi did not answer)"
+    return {"cuda": torch.version.cuda, "driver": driver}
+
+
+def render(result: dict[str, Any]) -> str:
+    """The result of `examine` for a terminal."""
+    lines = []
+    for device in result["devices"]:
+        title = f"{device['device']} ({device['name']})" if device["name"] else device["device"]
+        lines += [f"{title}, float32 products in {device['float32_matmul']}", *_table(device["checks"]), ""]
+    lines.append("Versions: " + ", ".join(f"{name} {text}" for name, text in result["versions"].items()))
+    nearest = ", ".join(f"{name} {text}" for name, text in result["nearest_tested"].items())
+    lines.append(
+        f"This stack is untested. The nearest tested one has {nearest}." if nearest else "This stack is tested."
+    )
+    for bug in result["known_bugs"]:
+        lines += [f"Known bug in {bug['package']} {result['versions'][bug['package']]}: {bug['effect']}"]
+        lines += [f"  {bug['remedy']}"]
+    failed = ", ".join(device["device"] for device in result["devices"] if not device["ok"])
+    verdict = (
+        f"FAILED: {failed} on host {result['host']}. Do not train there; check the driver, then the hardware."
+        if failed
+        else f"Passed: {', '.join(device['device'] for device in result['devices'])} on host {result['host']}."
+    )
+    return "\n".join([*lines, "", verdict])
+
+
+def _table(rows: list[dict[str, Any]]) -> list[str]:
+    line = "  {:<27}{:<10}{:>9}{:>11}{:>12}  {}".format
+    lines = [line("operation", "dtype", "error", "tolerance", "wrong runs", "result")]
+    for row in rows:
+        error, tolerance = ("-" if row[key] is None else f"{row[key]:.1e}" for key in ("error", "tolerance"))
+        lines.append(
+            line(row["operation"], row["dtype"], error, tolerance, f"{row['wrong']}/{row['runs']}", row["status"])
+        )
+        if row["note"]:
+            lines.append(f"    {row['note']}")
+    return lines
