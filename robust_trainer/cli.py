@@ -1,0 +1,82 @@
+"""The command line. Torch is imported only by the commands that need it, and under `run` only by the script."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .report import command as report
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command in `argv`, by default this process's, and returns the exit code."""
+    ours, theirs = _split(list(sys.argv[1:] if argv is None else argv))
+    args = _parser().parse_args(ours)
+    if args.command == "run":
+        from .launch import command
+
+        return command.run(args.target, theirs, module=args.module, check=args.check)
+    if args.command == "doctor":
+        from .hardware import doctor
+
+        return doctor.run(args.device, args.repeats, args.json)
+    return report.run(args)
+
+
+def _split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Our arguments and the script's, which argparse must not see: it would act on `--help` and swallow `--`."""
+    # The deepspeed launcher puts this option first, and means it for the script.
+    rank = argv[:1] if argv and argv[0].startswith(("--local_rank=", "--local-rank=")) else []
+    argv = argv[len(rank) :]
+    if argv[:1] != ["run"]:
+        return argv, []
+    end = next((at + 1 for at in range(1, len(argv)) if not argv[at].startswith("-")), len(argv))
+    return argv[:end], rank + argv[end:]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be an integer of 1 or more, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="robust-trainer", description="Guard a fine-tuning run, read its health, or test a machine.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{run,report,doctor}")
+
+    run = commands.add_parser(
+        "run",
+        help="run an unedited script with its trainers guarded",
+        usage="%(prog)s [--check] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a script as python would, with every transformers or TRL trainer in it guarded. "
+        "Whatever follows SCRIPT is passed on to it.",
+    )
+    run.add_argument("target", metavar="SCRIPT", help="the script's path or, with -m, the module's name")
+    run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    run.add_argument(
+        "--check",
+        action="store_true",
+        help="stop at the first train(), show the data and the findings, and exit 1 if there is a warning or an error",
+    )
+
+    report.add_arguments(commands.add_parser("report", help="diagnose a run from its logs, guarded or not"))
+
+    doctor = commands.add_parser(
+        "doctor",
+        help="test this machine's devices and libraries",
+        description="Compare every visible device with a float64 reference, and look up the installed libraries. "
+        "Exits 1 if a device fails.",
+    )
+    doctor.add_argument("--device", action="append", default=[], help="test only this one, such as cuda:0; repeatable")
+    doctor.add_argument(
+        "--repeats", type=_positive, default=50, metavar="N", help="runs of each computation (default: %(default)s)"
+    )
+    doctor.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    return parser

@@ -1,0 +1,70 @@
+"""Guards every trainer that this process constructs from now on.
+
+No name is rebound and nothing is imported early. Once the script itself has imported `transformers.Trainer`, that
+class gets a `__new__` which builds the guarded subclass of whichever class was called. So it does not matter how a
+class was reached or who derived it, and `isinstance` and `issubclass` answer as before. The price is that
+`type(trainer)` is a subclass of the class that the script named.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_TRAINER_MODULE = "transformers.trainer"
+
+
+def guard_all(on_trainer: Callable[[Any], None]) -> None:
+    """Installs the hook. `on_trainer` is given each new trainer, before its `__init__`."""
+    if _TRAINER_MODULE in sys.modules:
+        _intercept(sys.modules[_TRAINER_MODULE].Trainer, on_trainer)
+    sys.meta_path.insert(0, _AfterImport(_TRAINER_MODULE, lambda module: _intercept(module.Trainer, on_trainer)))
+
+
+def _intercept(base: Any, on_trainer: Callable[[Any], None]) -> None:
+    # `inspect.signature(Trainer)` reads `__new__` where there is one.
+    @functools.wraps(base.__init__, assigned=(), updated=())
+    def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        from ..trainers import guarded
+
+        cls = guarded(cls)
+        inherited = super(base, cls).__new__
+        trainer = inherited(cls) if inherited is object.__new__ else inherited(cls, *args, **kwargs)
+        on_trainer(trainer)
+        return trainer
+
+    base.__new__ = staticmethod(new)
+
+
+class _AfterImport:
+    """A finder that lets the others find the module `name`, and calls `action` on it once it has been executed."""
+
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name = name
+        self._action = action
+        self._searching = False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_then_act(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == name:  # a zip archive has one loader for a whole folder
+                self._action(module)
+
+        spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
+        return spec
