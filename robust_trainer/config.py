@@ -69,7 +69,7 @@ class GuardConfig:
     on_spike: Literal["log", "skip"] = _setting("on_spike", "log")
     max_rollbacks: int = _setting("max_rollbacks", 0)
     nan_safe_allreduce: bool = _setting("nan_safe_allreduce", False)
-    severity: Mapping[str, str] = _setting("severity", {})  # noqa: RUF009
+    severity: Mapping[str, str] = _setting("severity", {})
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self)):

@@ -54,6 +54,11 @@ def adapter_files(path: Path) -> dict[str, Path]:
     return {name: file for name, at in folders.items() for each in _ADAPTERS[::-1] if (file := at / each).is_file()}
 
 
+def engine_files(path: Path) -> list[Path]:
+    """The optimizer state, and FSDP's copy of the weights, where each is a single torch file."""
+    return [file for name in (OPTIMIZER, "optimizer.bin", "pytorch_model_fsdp.bin") if (file := path / name).is_file()]
+
+
 def has_optimizer(path: Path) -> bool:
     """Whether optimizer state was saved, in the layout of any engine."""
     return any(path.glob("optimizer*")) or any(path.glob("*-optimizer.pt")) or any(path.glob("global_step*"))

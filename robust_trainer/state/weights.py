@@ -1,0 +1,111 @@
+"""Looks for NaN and Inf in a model's weights: a few fused reductions, one host sync, and no copy."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ..incidents import Incident, Severity, finding
+from ..upstream.tensors import readable
+
+_NAMED = 20
+
+
+class Count(NamedTuple):
+    """The non-finite values of one tensor."""
+
+    nan: float = 0
+    inf: float = 0
+
+
+def scan(tensors: Mapping[str, torch.Tensor], known: Mapping[str, Count]) -> dict[str, Count]:
+    """The tensors that hold non-finite values. Those that are `known` to are counted without costing a second sync."""
+    values = {name: plain for name, tensor in tensors.items() if (plain := readable(tensor)) is not None}
+    groups: dict[tuple[torch.device, torch.dtype], list[str]] = defaultdict(list)
+    for name, tensor in values.items():
+        if name not in known:
+            groups[tensor.device, tensor.dtype].append(name)
+    normed = [name for names in groups.values() for name in names]
+    counted = [name for name in values if name in known]
+    parts = [torch.stack(torch._foreach_norm([values[name] for name in names])) for names in groups.values()]
+    read = _read([*parts, *(_count(values[name]) for name in counted)])
+
+    # A norm can also overflow on values that are merely large, so suspects are counted exactly.
+    suspects = [name for name, norm in zip(normed, read, strict=False) if not math.isfinite(norm)]
+    counts = read[len(normed) :] + _read([_count(values[name]) for name in suspects])
+    found = {name: Count(*counts[2 * index : 2 * index + 2]) for index, name in enumerate(counted + suspects)}
+    return {name: count for name, count in found.items() if any(count)}
+
+
+def _count(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.stack([tensor.isnan().count_nonzero(), tensor.isinf().count_nonzero()])
+
+
+def _read(parts: list[torch.Tensor]) -> list[float]:
+    if not parts:
+        return []
+    device = next((part.device for part in parts if part.device.type != "cpu"), parts[0].device)
+    return torch.cat([part.to(device, torch.float32) for part in parts]).tolist()
+
+
+def newly_bad(found: Mapping[str, Count], baseline: Mapping[str, Count]) -> list[str]:
+    """The tensors with more NaNs or more infinities than `baseline` allows."""
+    return [
+        name
+        for name, count in found.items()
+        if any(now > allowed for now, allowed in zip(count, baseline.get(name, Count()), strict=True))
+    ]
+
+
+def nan_at_start(tensors: Mapping[str, torch.Tensor], found: Mapping[str, Count]) -> list[Incident]:
+    """Findings for the NaNs that a model came with. Infinities at the start are there by design, as in a mask or a CRF."""
+    kinds: tuple[tuple[bool, str, Severity], ...] = ((True, "trainable", "error"), (False, "frozen", "warning"))
+    return [
+        finding(
+            "non_finite_weights",
+            f"before training, {len(names)} {kind} tensors hold NaN: {_listed(names)}.\n"
+            "The model was loaded from a damaged checkpoint, or a new layer was never initialised. Load it anew.",
+            severity=severity,
+            tensors=names[:_NAMED],
+            last_good_checkpoint=None,
+        )
+        for trainable, kind, severity in kinds
+        if (names := [name for name, count in found.items() if count.nan and tensors[name].requires_grad == trainable])
+    ]
+
+
+def non_finite_weights(step: int, names: list[str], cause: str, last_good: Path | None, ranks: list[int]) -> Incident:
+    way_back = f"Resume from {last_good}, the last good checkpoint" if last_good else "There is no good checkpoint yet"
+    return finding(
+        "non_finite_weights",
+        f"{len(names)} tensors hold NaN or Inf: {_listed(names)}. These weights are not saved.\n"
+        f"Likely cause: {cause}.\n{way_back}; max_rollbacks=1 lets a run go back by itself.",
+        step=step,
+        tensors=names[:_NAMED],
+        cause=cause,
+        last_good_checkpoint=last_good and str(last_good),
+        ranks=ranks,
+    )
+
+
+def likely_cause(tensors: list[torch.Tensor], optimizer: str, unguarded_updates: bool) -> str:
+    """Why these tensors, which were finite, may be so no longer."""
+    if any(each.dtype == torch.float16 and each.requires_grad for each in tensors) and "adam" in optimizer.lower():
+        return (
+            "fp16 weights under Adam, whose epsilon rounds to 0 in float16, so that it divides by zero. "
+            "Load the model in float32 or bfloat16"
+        )
+    if not any(each.requires_grad for each in tensors):
+        return "no optimizer touches these tensors, so a forward pass or a callback wrote them, or memory is faulty"
+    if unguarded_updates:
+        return "non-finite gradients were applied, because on_non_finite or the optimizer rules out skipping them"
+    return "the update overflowed (lower the learning rate), or a callback changed weights or gradients"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

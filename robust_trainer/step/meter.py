@@ -1,0 +1,96 @@
+"""The numbers that the guard adds to the logs, and the true loss where upstream's filter would invent one."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+FRAC_LOSS = "frac_non_finite_loss"
+FRAC_GRAD = "frac_non_finite_grad"
+FRAC_REWARD = "frac_non_finite_reward"
+SKIPPED_STEPS = "skipped_steps"
+
+
+def is_guard_key(key: str) -> bool:
+    """Whether the guard added this key to a log, with or without an evaluation's prefix."""
+    return key == SKIPPED_STEPS or key.endswith((FRAC_LOSS, FRAC_GRAD, FRAC_REWARD))
+
+
+@dataclass
+class Share:
+    """A running ratio."""
+
+    part: float = 0.0
+    whole: float = 0.0
+
+    def add(self, part: float, whole: float) -> None:
+        self.part += part
+        self.whole += whole
+
+    def value(self, empty: float = 0.0) -> float:
+        return self.part / self.whole if self.whole else empty
+
+
+@dataclass
+class Window:
+    """What happened since the last training log.
+
+    Attributes:
+        loss: The finite losses, over the share of a step that each stands for.
+        lost_a_loss: Some micro-batch ended without a finite loss, so upstream's mean is not true.
+        rewritten: Upstream's running sum holds an invented or a superseded loss, and must become `running_sum`.
+        running_sum: This rank's losses, added in upstream's order and precision so that the result has its bits.
+    """
+
+    bad_losses: Share = field(default_factory=Share)
+    bad_gradients: Share = field(default_factory=Share)
+    bad_rewards: Share = field(default_factory=Share)
+    loss: Share = field(default_factory=Share)
+    lost_a_loss: bool = False
+    rewritten: bool = False
+    running_sum: np.float32 = field(default_factory=np.float32)
+
+
+class Meter:
+    """Adds steps up into logging windows and into the run's `train_loss`.
+
+    Args:
+        filters: `logging_nan_inf_filter`. Without it, a non-finite loss shows in the log as it is.
+        last_loss: What a window without a finite loss repeats.
+    """
+
+    def __init__(self, filters: bool, last_loss: float = 0.0) -> None:
+        self.window = Window()
+        self._filters = filters
+        self._last_loss = last_loss
+        self._loss = Share()
+        self._lost_a_loss = False
+
+    def add_losses(self, own: list[float], finite_sum: float, finite_share: float) -> None:
+        """Takes a step's final losses: this rank's, the finite ones' sum over all ranks, and their share of the step."""
+        window = self.window
+        for loss in own:
+            if math.isfinite(loss) or not self._filters:
+                window.running_sum += np.float32(loss)
+        window.loss.add(finite_sum, finite_share)
+        self._loss.add(finite_sum, finite_share)
+        if finite_share < 1:
+            window.lost_a_loss = window.rewritten = self._lost_a_loss = True
+
+    def close_window(self, logs: dict[str, float], rewards: bool) -> None:
+        """Completes a training log, and starts the next window."""
+        window, self.window = self.window, Window()
+        if window.lost_a_loss and self._filters:
+            logs["loss"] = window.loss.value(empty=self._last_loss)
+        self.window.rewritten = not math.isfinite(window.running_sum)  # upstream's reset, `x -= x`, keeps a NaN
+        self._last_loss = logs["loss"]
+        logs[FRAC_LOSS] = window.bad_losses.value()
+        logs[FRAC_GRAD] = window.bad_gradients.value()
+        if rewards:
+            logs[FRAC_REWARD] = window.bad_rewards.value()
+
+    def train_loss(self, upstream: float) -> float:
+        """The run's mean loss: upstream's while all was finite."""
+        return self._loss.value(empty=self._last_loss) if self._lost_a_loss and self._filters else upstream

@@ -1,0 +1,59 @@
+"""The upstream names that the guard relies on, checked when a trainer is built.
+
+A release that renames one would leave a wrapper that nobody calls, so the trainer is refused before it costs anything.
+"""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+from operator import attrgetter
+from typing import Any
+
+import transformers
+
+from . import rl
+from .seams import RL_SEAMS, TRAINER_SEAMS
+from .versions import HAS_NORM_METHOD, ROTATES_BY_FUNCTION
+
+TRAINER_NAMES = (
+    *TRAINER_SEAMS.values(),
+    "_inner_training_loop",
+    "_load_scaler",
+    "_get_output_dir",
+    "_train_batch_size",
+    "accelerator.gradient_state._set_sync_gradients",
+    *(["_clip_grad_norm"] if HAS_NORM_METHOD else []),
+    *([] if ROTATES_BY_FUNCTION else ["_rotate_checkpoints", "_sorted_checkpoints"]),
+)
+RL_NAMES = (*RL_SEAMS.values(), "_step", "_buffered_inputs", "_metrics", "reward_func_names", "reward_weights")
+SFT_NAMES = ("_prepare_dataset",)
+MODULE_NAMES = ("trainer.rotate_checkpoints", "trainer_utils.sort_checkpoints") if ROTATES_BY_FUNCTION else ()
+
+
+class UnsupportedRelease(RuntimeError):
+    """The installed transformers, trl or accelerate lacks something that the guard relies on."""
+
+
+def verify(trainer: Any, ours: tuple[type, ...]) -> None:
+    """Raises `UnsupportedRelease` unless upstream provides every name. Overrides in `ours` do not count."""
+    names = [*TRAINER_NAMES, *(RL_NAMES if rl.is_rl(trainer) else ())]
+    if rl.derives_from(type(trainer), "SFTTrainer"):
+        names += SFT_NAMES
+    theirs = {name for cls in type(trainer).__mro__ if cls not in ours for name in vars(cls)} | vars(trainer).keys()
+    missing = [name for name in names if name.partition(".")[0] not in theirs or not _has(trainer, name)]
+    missing += [f"transformers.{name}" for name in MODULE_NAMES if not _has(transformers, name)]
+    if missing:
+        installed = ", ".join(f"{package} {version(package)}" for package in ("transformers", "trl", "accelerate"))
+        raise UnsupportedRelease(
+            f"robust_trainer cannot guard {type(trainer).__name__} with {installed}: {', '.join(missing)} not found. "
+            "Install releases within its dependency ranges (`robust-trainer doctor` names the tested ones), "
+            "or set ROBUST_TRAINER_ENABLED=0 to train without the guard."
+        )
+
+
+def _has(owner: Any, path: str) -> bool:
+    try:
+        attrgetter(path)(owner)
+    except AttributeError:
+        return False
+    return True

@@ -1,0 +1,79 @@
+"""What each engine and optimizer allows. Guards read this table, and never ask which backend is running."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
+from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
+
+SKIP = "Withholding of non-finite updates"
+SKIP_SPIKES = "Withholding of spikes"
+REPLAY = "Replay"
+ROLLBACK = "Rollback"
+VERIFY_LOAD = "Verification of loaded weights"
+NAN_SAFE = "The NaN-safe all-reduce"
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A way of running the optimizer step.
+
+    Attributes:
+        name: For messages.
+        features: What the guard can do here.
+        sharded: Each rank holds only a part of the weights.
+        steps_in_backward: The update happens inside the last micro-batch, through `deepspeed.py`.
+    """
+
+    name: str
+    features: frozenset[str]
+    sharded: bool = False
+    steps_in_backward: bool = False
+
+
+_EVERYTHING = frozenset({SKIP, SKIP_SPIKES, REPLAY, ROLLBACK, VERIFY_LOAD, NAN_SAFE})
+SINGLE = Engine("a single process", _EVERYTHING)
+DDP = Engine("DDP", _EVERYTHING)
+FSDP2 = Engine("FSDP2", _EVERYTHING - {VERIFY_LOAD, NAN_SAFE}, sharded=True)
+FSDP1 = Engine("FSDP1", frozenset({SKIP, SKIP_SPIKES}), sharded=True)
+MODEL_PARALLEL = Engine("model parallelism", frozenset({SKIP, SKIP_SPIKES}), sharded=True)
+DEEPSPEED = Engine("DeepSpeed", frozenset({SKIP}), steps_in_backward=True)
+ZERO3 = replace(DEEPSPEED, name="DeepSpeed ZeRO-3", sharded=True)
+XLA = Engine("XLA or SageMaker model parallelism", frozenset(), sharded=True)
+
+
+def engine_of(trainer: Any) -> Engine:
+    """The row of the table for this trainer."""
+    engine = _distribution(trainer)
+    if updates_during_backward(trainer):
+        return replace(
+            engine, name="an optimizer that updates during backward", features=engine.features & {VERIFY_LOAD}
+        )
+    return engine
+
+
+def updates_during_backward(trainer: Any) -> bool:
+    """Whether the optimizer is layerwise or LOMO, so that no gradient is left when the step comes."""
+    if trainer.optimizer is None:
+        name = str(getattr(trainer.args.optim, "value", trainer.args.optim))
+        return name.endswith(("layerwise", "lomo"))
+    inner = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    return isinstance(inner, LayerWiseDummyOptimizer) or type(inner).__name__ in ("Lomo", "AdaLomo")
+
+
+def _distribution(trainer: Any) -> Engine:
+    state = trainer.accelerator.state
+    if is_torch_xla_available() or is_sagemaker_mp_enabled():
+        return XLA
+    if trainer.is_deepspeed_enabled:
+        return ZERO3 if state.deepspeed_plugin.zero_stage == 3 else DEEPSPEED
+    parallelism = trainer.accelerator.parallelism_config
+    if getattr(trainer, "is_distributed_loading_by_transformers", False) or (
+        parallelism is not None and parallelism.non_data_parallel_size > 1
+    ):
+        return MODEL_PARALLEL
+    if state.distributed_type == "FSDP":
+        return FSDP2 if state.fsdp_plugin.fsdp_version == 2 else FSDP1
+    return DDP if trainer.args.world_size > 1 else SINGLE

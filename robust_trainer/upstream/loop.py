@@ -1,0 +1,103 @@
+"""Facts about upstream's training loop that the step guards need, with the differences between releases."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import transformers
+
+from .seams import Seams
+from .versions import HAS_NORM_METHOD, HONOURS_SYNC_EACH_BATCH, STEPS_ON_SHORT_WINDOW
+
+
+def has_own_loop(cls: type) -> bool:
+    """Whether a trl trainer replaces `train` outright, as PPO does, and so never reaches the guarded loop."""
+    return any(base.__module__.startswith("trl.") and "train" in vars(base) for base in cls.__mro__)
+
+
+def prepares_its_own_inputs(trainer: Any) -> bool:
+    """Whether `_prepare_inputs` may do more than move a batch, such as generate, so that it must not run twice."""
+    return type(trainer)._prepare_inputs is not transformers.Trainer._prepare_inputs
+
+
+def renorm(trainer: Any, seam: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Clips and measures fresh gradients as the loop would. `seam` and `args` are the loop's call of the norm seam."""
+    model = trainer.model_wrapped
+    if not HAS_NORM_METHOD:
+        return seam(model.parameters(), *args[1:])
+    return seam(model, grad_norm=trainer._clip_grad_norm(model) if trainer.args.max_grad_norm > 0 else None)
+
+
+def accumulation_state(trainer: Any) -> tuple[bool, int]:
+    """What the loop sets around a micro-batch: whether a step follows, and how many batches share the loss."""
+    return trainer.accelerator.sync_gradients, trainer.current_gradient_accumulation_steps
+
+
+def reenter_accumulation(trainer: Any, model: Any, state: tuple[bool, int], last: bool) -> AbstractContextManager[Any]:
+    """Puts back an `accumulation_state`, and gives the context in which the loop ran that micro-batch."""
+    gradient_state = trainer.accelerator.gradient_state
+    gradient_state._set_sync_gradients(state[0])
+    trainer.current_gradient_accumulation_steps = state[1]
+    if last or (HONOURS_SYNC_EACH_BATCH and gradient_state.plugin_kwargs.get("sync_each_batch")):
+        return nullcontext()
+    context: AbstractContextManager[Any] = trainer.accelerator.no_sync(model)
+    return context
+
+
+def loss_weight(trainer: Any, inputs: Any, num_items: Any) -> float:
+    """A micro-batch's weight in its step's loss: its supervised tokens where the loop counts them, else 1."""
+    labels = inputs.get("labels") if num_items is not None and isinstance(inputs, Mapping) else None
+    if not isinstance(labels, torch.Tensor):
+        return 1.0
+    return float((labels[..., 1:] if getattr(trainer, "_loss_shifts_labels", False) else labels).ne(-100).sum())
+
+
+def is_final_log(logs: Mapping[str, Any]) -> bool:
+    """Whether these are the metrics with which the loop ends. All ranks log them, and `train` returns the same dict."""
+    return "train_loss" in logs and "total_flos" in logs
+
+
+def ran_dry(trainer: Any, error: Exception) -> bool:
+    """Whether `error` is how accelerate's dispatching loader reports a stream without a single batch."""
+    loader = trainer.callback_handler.train_dataloader
+    return isinstance(error, ValueError | TypeError) and getattr(loader, "_stop_iteration", False) is True
+
+
+def batch_size(trainer: Any) -> int:
+    """Rows in a micro-batch of this process, after `auto_find_batch_size` has had its say."""
+    return int(trainer._train_batch_size)
+
+
+def step_after(trainer: Any, batches: list[Any]) -> list[Any]:
+    """`batches`, such that the loop takes a step after the last one although they do not fill a window."""
+    return batches if STEPS_ON_SHORT_WINDOW else _ShortWindow(trainer, batches)
+
+
+class _ShortWindow(list[Any]):
+    """Older loops step only on a full window, and decide so in a local variable right after taking the next batch.
+
+    For that one decision the window is made to look full. The setting is back before any user code can see it.
+    """
+
+    def __init__(self, trainer: Any, batches: list[Any]) -> None:
+        super().__init__(batches)
+        self._trainer = trainer
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self[:-1]
+        args = self._trainer.args
+        configured = args.gradient_accumulation_steps
+
+        def put_back(call: Callable[..., Any], *call_args: Any, **kwargs: Any) -> Any:
+            seams.close()
+            return call(*call_args, **kwargs)
+
+        with Seams(self._trainer) as seams:
+            seams.callback(setattr, args, "gradient_accumulation_steps", configured)
+            seams.around("on_step_begin", put_back)
+            seams.around("micro_batch", put_back)
+            args.gradient_accumulation_steps = len(self)
+            yield self[-1]

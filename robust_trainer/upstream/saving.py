@@ -1,0 +1,47 @@
+"""Upstream's ways of rotating and loading checkpoints."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers.trainer
+import transformers.trainer_utils
+
+from .seams import Seams
+from .versions import ROTATES_BY_FUNCTION
+
+
+def run_dir(trainer: Any, trial: Any) -> Path:
+    """The folder that holds this run's checkpoints; each trial of a search has its own."""
+    return Path(trainer._get_output_dir(trial=trial))
+
+
+def defer_rotation(seams: Seams, trainer: Any) -> list[Callable[[], None]]:
+    """Keeps a save from deleting old checkpoints. The list that is returned collects the calls that were held back."""
+    held: list[Callable[[], None]] = []
+    owner, name = (
+        (transformers.trainer, "rotate_checkpoints") if ROTATES_BY_FUNCTION else (trainer, "_rotate_checkpoints")
+    )
+    seams.wrap(owner, name, lambda call, *args, **kwargs: held.append(functools.partial(call, *args, **kwargs)))
+    return held
+
+
+def hide_from_rotation(seams: Seams, trainer: Any, hidden: Callable[[Path], bool]) -> None:
+    """Makes rotation neither count nor delete the checkpoints that `hidden` picks."""
+    owner, name = (
+        (transformers.trainer_utils, "sort_checkpoints") if ROTATES_BY_FUNCTION else (trainer, "_sorted_checkpoints")
+    )
+    seams.wrap(owner, name, lambda call, *args, **kwargs: [at for at in call(*args, **kwargs) if not hidden(Path(at))])
+
+
+def load_in_place(trainer: Any, checkpoint: Path) -> None:
+    """Loads weights, optimizer, schedule and scaler into the running trainer, and leaves the step and the data alone."""
+    if trainer.is_fsdp_enabled:
+        trainer._load_from_checkpoint(str(checkpoint), trainer.model_wrapped)
+    else:
+        trainer._load_from_checkpoint(str(checkpoint))
+    trainer._load_optimizer_and_scheduler(str(checkpoint))
+    trainer._load_scaler(str(checkpoint))
