@@ -1,0 +1,60 @@
+"""The tokens that start, end and pad a text, as the tokenizer and the model name them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..upstream.language_model import base_model
+
+_REPLY = "7391"
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    """The special token ids of one run.
+
+    Attributes:
+        eos: The tokenizer's end-of-sequence token.
+        stops: Every token at which generation stops.
+        markers: The other added tokens, with which a format may end its turns.
+    """
+
+    tokenizer: Any
+    bos: int | None
+    eos: int | None
+    pad: int | None
+    stops: frozenset[int]
+    markers: frozenset[int]
+
+    def name(self, token: int | None) -> str:
+        return f"token {token}" if self.tokenizer is None else repr(self.tokenizer.convert_ids_to_tokens(token))
+
+    def turn_endings(self) -> frozenset[int]:
+        """The visible tokens that the chat template puts after a reply, other than those that stop generation."""
+        if not getattr(self.tokenizer, "chat_template", None):
+            return frozenset()
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+        try:
+            _, found, ending = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_REPLY)
+        except Exception:  # A template may reject any conversation that it was not written for.
+            return frozenset()
+        tokens = self.tokenizer.encode(ending, add_special_tokens=False) if found else []
+        visible = [token for token in tokens if self.tokenizer.decode([token]).strip()]
+        return frozenset(visible or tokens) - self.stops
+
+
+def special_tokens(tokenizer: Any, model: Any) -> SpecialTokens:
+    """From `tokenizer`; without one, from the model's configuration, which may hold mere defaults."""
+    base = base_model(model)
+    config = base.config.get_text_config()
+    owners = tokenizer, getattr(base, "generation_config", None) if tokenizer is not None else config
+    endings = [getattr(owner, "eos_token_id", None) for owner in owners]
+    lists = [each if isinstance(each, list) else [each] for each in endings if each is not None]
+    stops = frozenset(int(token) for each in lists for token in each)
+    if tokenizer is None:
+        return SpecialTokens(None, None, None, getattr(config, "pad_token_id", None), stops, frozenset())
+    bos, eos, pad = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
+    added = {token for token, text in tokenizer.added_tokens_decoder.items() if str(text).strip()}
+    markers = frozenset(added - stops - {bos, pad, tokenizer.unk_token_id})
+    return SpecialTokens(tokenizer, bos, eos, pad, stops, markers)

@@ -1,0 +1,210 @@
+"""Token columns as flat arrays, a block of rows at a time.
+
+Every check reads its data through `Table`, so none holds more than a block, and none runs a user's transform.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+from datasets.utils import tqdm
+from numpy.typing import NDArray
+
+from ..upstream.arrow import row_order
+
+Array = NDArray[Any]
+
+IGNORED = -100
+MASKS = ("completion_mask", "assistant_masks")
+PER_TOKEN = ("input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", *MASKS)
+KNOWN = (*PER_TOKEN, "seq_lengths")
+
+BLOCK_TOKENS = 1 << 19
+_BLOCK_ROWS = 1 << 13
+PROGRESS_DELAY = 2.0  # seconds before a pass over the data shows its progress bar
+
+
+@dataclass(frozen=True)
+class Column:
+    """Row `i` is `values[offsets[i] : offsets[i + 1]]`. `holes` lists the rows that are, or hold, `None`."""
+
+    values: Array
+    offsets: Array
+    holes: Array
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets)
+
+    def row_of(self, index: Any) -> Any:
+        """The row that holds `values[index]`."""
+        return np.searchsorted(self.offsets, index, side="right") - 1
+
+    def aligned(self, other: Column) -> bool:
+        return np.array_equal(self.offsets, other.offsets)
+
+    def positions(self) -> Array:
+        """Each value's index within its row."""
+        positions: Array = np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
+        return positions
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows, of which the first has the number `first` in its table."""
+
+    first: int
+    columns: dict[str, Column]
+
+    @property
+    def ids(self) -> Column:
+        return self.columns["input_ids"]
+
+    def beside(self, name: str) -> Array | None:
+        """The values of the column `name`, if it has exactly one for each token."""
+        column = self.columns.get(name)
+        return column.values if column is not None and column.aligned(self.ids) else None
+
+
+def sums(values: Array, offsets: Array) -> Array:
+    """The sum of each span of `values` between two neighbouring `offsets`, of which the last is `len(values)`."""
+    filled = np.diff(offsets) > 0
+    totals = np.zeros(len(filled), np.int64)
+    if filled.any():
+        totals[filled] = np.add.reduceat(values, offsets[:-1][filled], dtype=np.int64)
+    return totals
+
+
+class Table:
+    """The integer list columns of a `Dataset`, or of a sequence of rows (mappings, or plain lists of token ids).
+
+    Attributes:
+        types: The dtype of each column of `KNOWN` that is there as a flat list of integers.
+    """
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        self._order = row_order(data) if isinstance(data, Dataset) else None
+        if isinstance(data, Dataset):
+            schema = data.data.schema
+            found = {name: _dtype(schema.field(name).type) for name in KNOWN if name in schema.names}
+        else:
+            sample = data[:16] or [{"input_ids": []}]
+            found = {name: _dtype(_gather(sample, name).type) for name in KNOWN if name in _fields(sample[0])}
+            found = {name: None if dtype is None else np.dtype(np.int64) for name, dtype in found.items()}
+        self.types: dict[str, np.dtype[Any]] = {name: dtype for name, dtype in found.items() if dtype is not None}
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def unshuffled(self) -> Table:
+        """The same rows in the order in which they are stored."""
+        table = copy.copy(self)
+        table._order = None if self._order is None else np.sort(self._order)
+        return table
+
+    def share(self, rank: int, world: int) -> range:
+        return range(len(self) * rank // world, len(self) * (rank + 1) // world)
+
+    def lengths(self) -> Array:
+        """The number of tokens in each row, without reading one."""
+        if not isinstance(self._data, Dataset):
+            cells = (_fields(row).get("input_ids") for row in self._data)
+            return np.fromiter((0 if cell is None else len(cell) for cell in cells), np.int64, len(self))
+        stored = _lengths(self._data.data.column("input_ids"))
+        return stored if self._order is None else stored[self._order]
+
+    def blocks(self, names: Iterable[str], rows: range | None = None, task: str | None = None) -> Iterator[Block]:
+        """`input_ids` and those of `names` that exist. With a `task`, a long pass shows a progress bar."""
+        rows = range(len(self)) if rows is None else rows
+        wanted = [name for name in dict.fromkeys(("input_ids", *names)) if name in self.types]
+        with tqdm(total=len(rows), desc=task, unit=" rows", delay=PROGRESS_DELAY, disable=task is None) as bar:
+            for start, stop in self._spans(rows):
+                for arrays in self._read(wanted, start, stop):
+                    yield Block(start, {name: _column(arrays[name], self.types[name]) for name in wanted})
+                    start += len(arrays["input_ids"])
+                    bar.update(len(arrays["input_ids"]))
+
+    def block(self, names: Iterable[str], rows: range | None = None) -> Block:
+        """A few rows in one block."""
+        rows = range(len(self)) if rows is None else rows
+        wanted = [name for name in dict.fromkeys(("input_ids", *names)) if name in self.types]
+        (arrays,) = self._read(wanted, rows.start, rows.stop, whole=True)
+        return Block(rows.start, {name: _column(arrays[name], self.types[name]) for name in wanted})
+
+    def _spans(self, rows: range) -> Iterator[tuple[int, int]]:
+        if not rows:
+            return
+        ends = np.cumsum(self.lengths()[rows.start : rows.stop])
+        by_tokens = np.searchsorted(ends, np.arange(BLOCK_TOKENS, ends[-1], BLOCK_TOKENS))
+        del ends
+        edges = (np.unique([*by_tokens, *range(0, len(rows), _BLOCK_ROWS), len(rows)]) + rows.start).tolist()
+        yield from zip(edges, edges[1:], strict=False)  # noqa: RUF007
+
+    def _read(self, names: list[str], start: int, stop: int, whole: bool = False) -> list[dict[str, Any]]:
+        if not isinstance(self._data, Dataset):
+            return [{name: _gather(self._data[start:stop], name) for name in names}]
+        stored = self._data.data
+        order = np.arange(start, stop) if self._order is None else self._order[start:stop]
+        low, span = int(order.min()), int(np.ptp(order)) + 1
+        if span > 4 * len(order):
+            table = stored.fast_gather(order).select(names)
+        else:
+            table = stored.fast_slice(low, span).select(names)
+            if (np.diff(order) != 1).any():
+                table = table.take(order - low)
+        # Chunks of a useful size are read in place; joining them would copy every token.
+        if whole or table.column(0).num_chunks > 8:
+            table = table.combine_chunks()
+        return [dict(zip(names, batch.columns, strict=True)) for batch in table.to_batches() if len(batch)]
+
+
+def _fields(row: Any) -> Mapping[str, Any]:
+    if isinstance(row, Mapping):
+        return row
+    return {"input_ids": row} if isinstance(row, list | tuple) or hasattr(row, "__array__") else {}
+
+
+def _gather(rows: Any, name: str) -> Any:
+    cells = [_fields(row).get(name) for row in rows]
+    return pa.array([_cell(cell) if hasattr(cell, "__array__") else cell for cell in cells])
+
+
+def _cell(cell: Any) -> Any:
+    array = np.asarray(cell.cpu() if hasattr(cell, "cpu") else cell)
+    if array.ndim == 1 and (array.dtype.kind in "iub" or not array.size):
+        return array.astype(np.int64, copy=False)
+    return array.tolist()
+
+
+def _dtype(kind: Any) -> np.dtype[Any] | None:
+    if not (pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)):
+        return None
+    if pa.types.is_signed_integer(kind.value_type):
+        return np.dtype(f"i{kind.value_type.byte_width}")
+    widened = pa.types.is_integer, pa.types.is_boolean, pa.types.is_null
+    return np.dtype(np.int64) if any(test(kind.value_type) for test in widened) else None
+
+
+def _lengths(array: Any) -> Array:
+    return np.asarray(pc.list_value_length(array).fill_null(0), dtype=np.int64)
+
+
+def _column(array: Any, dtype: np.dtype[Any]) -> Column:
+    if pa.types.is_null(array.type):
+        array = array.cast(pa.list_(pa.int64()))
+    offsets = np.concatenate(([0], np.cumsum(_lengths(array))))
+    flat = array.flatten().cast(pa.from_numpy_dtype(dtype))
+    holes = np.empty(0, np.int64)
+    if array.null_count or flat.null_count:
+        inside = np.searchsorted(offsets, np.flatnonzero(np.asarray(flat.is_null())), side="right") - 1
+        holes = np.union1d(np.flatnonzero(np.asarray(array.is_null())), inside)
+        flat = flat.fill_null(-1)
+    return Column(flat.to_numpy(), offsets, holes)

@@ -1,0 +1,84 @@
+"""Runs a user's collator, dataset or model for a check, and leaves no trace that training could notice."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def detached(owner: Any) -> Any:
+    """A shallow copy of a collator or dataset, on which counters and lazily made generators come and go."""
+    return owner if inspect.isroutine(owner) else copy.copy(owner)
+
+
+def _held_by(owner: Any) -> list[Any]:
+    if isinstance(owner, partial):
+        return [owner.func, *owner.args, *owner.keywords.values()]
+    if inspect.ismethod(owner):
+        return [owner.__self__, owner.__func__]
+    if inspect.isfunction(owner):
+        used = inspect.getclosurevars(owner)
+        return [*used.nonlocals.values(), *used.globals.values(), *(owner.__defaults__ or ())]
+    if inspect.ismodule(owner) or inspect.isclass(owner):
+        return []
+    methods = (getattr(type(owner), name, None) for name in ("__call__", "__getitem__"))
+    return [*getattr(owner, "__dict__", {}).values(), *filter(inspect.isfunction, methods)]
+
+
+@contextmanager
+def generators_kept(device: torch.device, *owners: Any) -> Iterator[None]:
+    """Restores the global random generators, and those that `owners` hold or name, up to three steps away."""
+    reachable = {id(each): each for each in owners}
+    for _ in range(3):
+        reachable |= {id(each): each for owner in list(reachable.values()) for each in _held_by(owner)}
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if device.type != "cpu":
+            undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        for each in reachable.values():
+            if isinstance(each, random.Random) and not isinstance(each, random.SystemRandom):
+                undo.callback(each.setstate, each.getstate())
+            elif isinstance(each, np.random.Generator):
+                undo.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+            elif isinstance(each, np.random.RandomState | torch.Generator):
+                generator: Any = each
+                undo.callback(generator.set_state, generator.get_state())
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        yield
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Turns dropout off, then restores each module's mode and buffers.
+
+    The flags are set directly, because `eval()` has side effects in some layers, such as merging an adapter.
+    """
+    modules = list(model.modules())
+    modes = [module.training for module in modules]
+    buffers = [(module, name, value) for module in modules for name, value in module.named_buffers(recurse=False)]
+    # Large buffers are tables and masks; what a forward pass updates in place, such as an observer's range, is small.
+    copies = [(value, value.clone()) for _, _, value in buffers if value.numel() <= 1 << 16]
+    try:
+        for module in modules:
+            module.training = False
+        yield
+    finally:
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+        for module, name, value in buffers:
+            setattr(module, name, value)
+        with torch.no_grad():
+            for value, saved in copies:
+                if not torch.equal(value, saved):
+                    value.copy_(saved)

@@ -1,0 +1,160 @@
+"""What happens to a stored row on its way to the loss, where upstream's own code decides it.
+
+Classes are recognised by name, so that a plain `Trainer` never imports trl, and by exact type: a subclass may do
+anything.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+from torch.utils.data import DataLoader
+
+from .sft import is_sft
+from .versions import at_least
+
+_OURS_OR_UPSTREAM = ("transformers.", "trl.", "robust_trainer.")
+_LOSS_OWNERS = ("transformers.trainer", "trl.trainer.sft_trainer")
+_EVERY_COLUMN = frozenset({"input_ids", "labels", "attention_mask", "position_ids", "token_type_ids"})
+_PADDING_COLLATORS = (
+    "default_data_collator",
+    "torch_default_data_collator",
+    "DefaultDataCollator",
+    "DataCollatorWithPadding",
+    "DataCollatorForSeq2Seq",
+    "DataCollatorForTokenClassification",
+)
+_COLLATOR_SEAM = "_get_collator_with_removed_columns"
+
+
+@dataclass(frozen=True)
+class Collation:
+    """What a known collator does.
+
+    Attributes:
+        reads: The stored columns that reach the model through it.
+        masks: Those of them whose zeros take a token out of the loss.
+        joins_rows: Whether it lays the rows of a batch end to end, as documents that are meant to stay apart.
+        labels_from_ids: Whether it labels a row that has no labels with the row's own tokens.
+    """
+
+    reads: frozenset[str]
+    masks: tuple[str, ...] = ()
+    joins_rows: bool = False
+    labels_from_ids: bool = False
+
+
+def collation(collator: Any) -> Collation | None:
+    """`None` for a collator that is not known to pass rows through."""
+    kind = collator if inspect.isfunction(collator) else type(collator)
+    if (kind.__module__, kind.__name__) == ("trl.trainer.sft_trainer", "DataCollatorForLanguageModeling"):
+        return _trl_collation(collator)
+    if kind.__module__ != "transformers.data.data_collator":
+        return None
+    if kind.__name__ == "DataCollatorWithFlattening":
+        return Collation(frozenset({"input_ids", "labels"}), joins_rows=True, labels_from_ids=True)
+    if kind.__name__ == "DataCollatorForLanguageModeling":
+        return Collation(_EVERY_COLUMN - {"labels"}, labels_from_ids=True)
+    return Collation(_EVERY_COLUMN) if kind.__name__ in _PADDING_COLLATORS else None
+
+
+def _trl_collation(collator: Any) -> Collation:
+    # Releases that build the labels during preparation took this field, and the masks, out of the collator.
+    masks: tuple[str, ...] = ()
+    if "completion_only_loss" in vars(collator):
+        masks = ("completion_mask", "assistant_masks") if collator.completion_only_loss else ("assistant_masks",)
+    boundaries = ("seq_lengths",) if collator.padding_free or at_least("trl", "1.20") else ()
+    return Collation(frozenset({"input_ids", "labels", *masks, *boundaries}), masks, collator.padding_free, True)
+
+
+def kept_columns(trainer: Any) -> frozenset[str] | None:
+    """The columns that the trainer hands to its collator; `None` for all."""
+    if not trainer.args.remove_unused_columns:
+        return None
+    before = trainer._signature_columns
+    try:
+        trainer._set_signature_columns_if_needed()
+        return frozenset(trainer._signature_columns)
+    finally:
+        trainer._signature_columns = before
+
+
+def is_transformed(dataset: Any) -> bool:
+    """Whether reading a row runs a user's function. The oldest trl sets one of its own, which only drops `None`."""
+    if not isinstance(dataset, Dataset) or dataset.format["type"] != "custom":
+        return False
+    return not str(getattr(dataset.format["format_kwargs"]["transform"], "__module__", "")).startswith("trl.")
+
+
+def _modules(trainer: Any, method: str) -> list[str]:
+    """The modules that define `method` for this trainer, on the instance or anywhere in its classes."""
+    namespaces = [vars(trainer), *map(vars, type(trainer).__mro__)]
+    return [str(getattr(names[method], "__module__", "")) for names in namespaces if method in names]
+
+
+def overrides(trainer: Any, *methods: str) -> bool:
+    """Whether a user's code takes the place of one of these methods of the trainer."""
+    return any(not module.startswith(_OURS_OR_UPSTREAM) for name in methods for module in _modules(trainer, name))
+
+
+def has_own_loader(trainer: Any) -> bool:
+    return overrides(trainer, "get_train_dataloader", "_get_dataloader", "_prepare_inputs")
+
+
+def has_upstream_loss(trainer: Any) -> bool:
+    """Whether the loss is the model's own or SFT's, which both skip the label -100 and no other."""
+    function = trainer.compute_loss_func
+    if function is not None and getattr(function, "__module__", None) not in _LOSS_OWNERS:
+        return False
+    theirs = [module for module in _modules(trainer, "compute_loss") if not module.startswith("robust_trainer.")]
+    return all(module in _LOSS_OWNERS for module in theirs)
+
+
+def collates_labels(trainer: Any) -> bool:
+    """False for TRL's trainers other than SFT, whose rows are prompts or pairs."""
+    return is_sft(trainer) or not any(module.startswith("trl.") for module in _modules(trainer, "compute_loss"))
+
+
+def packing_strategy(trainer: Any) -> str | None:
+    """How the trainer's arguments ask for the training set to be packed."""
+    return str(trainer.args.packing_strategy) if is_sft(trainer) and trainer.args.packing else None
+
+
+def forward_settings(trainer: Any) -> Mapping[str, Any]:
+    """What a training step adds to the batch. A key-value cache turns off the detection of packed documents."""
+    checkpointing = trainer.args.gradient_checkpointing or getattr(trainer.model, "is_gradient_checkpointing", False)
+    return {"use_cache": False} if is_sft(trainer) or checkpointing or not has_upstream_loss(trainer) else {}
+
+
+def wrap_training_collator(trainer: Any, wrap: Callable[[Any], Any]) -> bool:
+    """Has the loader that the loop has just made collate with `wrap(collator)`. False if it is no torch loader."""
+    loader = trainer.callback_handler.train_dataloader
+    loader = getattr(loader, "base_dataloader", loader)
+    if not isinstance(loader, DataLoader):
+        return False
+    loader.collate_fn = wrap(loader.collate_fn)
+    return True
+
+
+def wrap_evaluation_collators(trainer: Any, wrap: Callable[[Any], Any]) -> Callable[[], None]:
+    """Has each new evaluation loader over anything but a `Dataset` collate with `wrap(collator)`.
+
+    `trainer.data_collator` stays as it is. Returns the function that undoes this.
+    """
+    own, inner = vars(trainer).get(_COLLATOR_SEAM), getattr(trainer, _COLLATOR_SEAM)
+
+    def wrapper(collator: Any, description: str | None = None) -> Any:
+        collator = inner(collator, description=description)
+        return wrap(collator) if str(description).lower() == "evaluation" else collator
+
+    def undo() -> None:
+        vars(trainer).pop(_COLLATOR_SEAM, None)
+        if own is not None:
+            setattr(trainer, _COLLATOR_SEAM, own)
+
+    setattr(trainer, _COLLATOR_SEAM, wrapper)
+    return undo

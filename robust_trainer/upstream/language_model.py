@@ -1,0 +1,113 @@
+"""What a model implies about its tokens, read through PEFT's and torch's wrappers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+# Heads that transformers lists as causal, but whose labels are not the inputs, to be shifted by the loss.
+_OTHER_OBJECTIVES = frozenset({"xlnet", "xlm", "cpmant", "prophetnet"})
+_MODALITIES = ("vision", "visual", "image", "img", "audio", "speech", "video", "codebook")
+
+
+def without_wrappers(model: Any) -> Any:
+    """`model` without `torch.compile` and data-parallel wrappers. Its adapters stay."""
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif "_orig_mod" in getattr(model, "_modules", {}):
+            model = model._orig_mod
+        else:
+            return model
+
+
+def base_model(model: Any) -> Any:
+    model = without_wrappers(model)
+    is_peft = any(cls.__name__ == "PeftModel" and cls.__module__.startswith("peft.") for cls in type(model).__mro__)
+    return model.get_base_model() if is_peft else model
+
+
+def is_causal(model: Any) -> bool:
+    """Whether `model` predicts each token from those before it."""
+    base = base_model(model)
+    config = getattr(base, "config", None)
+    if getattr(config, "is_encoder_decoder", True) or config.model_type in _OTHER_OBJECTIVES:  # type: ignore[union-attr]
+        return False
+    if hasattr(config, "decoder_layers"):  # the decoder half of a seq2seq model, whose loss does not shift
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    names = {cls.__name__ for cls in type(base).__mro__}
+    return any(name.endswith("ForCausalLM") for name in names) or not names.isdisjoint(
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    )
+
+
+def has_upstream_forward(model: Any) -> bool:
+    """Whether the forward pass is transformers' own, or Liger's stand-in. A user's may give ids any meaning."""
+    forward = getattr(type(base_model(model)), "forward", None)
+    return str(getattr(forward, "__module__", "")).startswith(("transformers.", "liger_kernel."))
+
+
+def is_text_only(model: Any) -> bool:
+    config = getattr(base_model(model), "config", None)
+    if config is None or not hasattr(config, "get_text_config"):
+        return False
+    settings = [name for name, value in vars(config).items() if value is not None]
+    composite = any(getattr(config, name, None) is not None for name in config.sub_configs if name != "attn_config")
+    composite = composite and config.get_text_config() is not config and not config.is_encoder_decoder
+    return not composite and not any(word in _MODALITIES for name in settings for word in name.split("_"))
+
+
+def embedding(model: Any) -> nn.Module | None:
+    """The module that looks up token ids."""
+    try:
+        found = base_model(model).get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+    return found if isinstance(found, nn.Module) else None
+
+
+def vocabulary(model: Any) -> int | None:
+    """How many token ids the model can look up, if a plain table does it. ZeRO-3 leaves the weight itself empty."""
+    table = _plain(embedding(model), nn.Embedding)
+    return None if table is None else max(int(table.num_embeddings), len(table.weight))
+
+
+def classes(model: Any) -> int | None:
+    """How many labels a causal model's head can predict."""
+    head = _plain(base_model(model).get_output_embeddings(), nn.Linear)
+    return None if head is None else max(int(head.out_features), len(head.weight))
+
+
+def _plain(module: Any, kind: type[nn.Module]) -> Any:
+    """The layer of this `kind` that `module` is, or that PEFT wrapped in it."""
+    if module is None:
+        return None
+    if type(module).__module__.startswith("peft."):
+        module = next((inner for inner in module.modules() if isinstance(inner, kind)), None)
+    known = type(module).__module__.startswith(("torch.", "transformers.", "bitsandbytes."))
+    inner_layers = module is not None and any(isinstance(child, kind) for child in module.children())
+    return module if isinstance(module, kind) and known and not inner_layers else None
+
+
+def attention(model: Any) -> str:
+    """The name of the attention implementation."""
+    return str(getattr(base_model(model).config, "_attn_implementation", None) or "eager")
+
+
+def why_not_runnable(model: Any, device: torch.device) -> str | None:
+    """Why one rank cannot run a forward pass of `model` by itself, before the loop has wrapped it."""
+    parameters = list(model.parameters())
+    if any(each.is_meta or nn.parameter.is_lazy(each) for each in parameters):
+        return "the model's weights are not loaded yet"
+    if any(
+        hasattr(each, "ds_id") or hasattr(each, "device_mesh") or hasattr(each, "_fsdp_flattened")
+        for each in parameters
+    ):
+        return "the model's weights are partitioned over the ranks"
+    if not any(each.device.type == device.type for each in parameters):
+        return f"the model is not on the {device.type} device yet"
+    return None
