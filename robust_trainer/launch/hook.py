@@ -8,8 +8,10 @@ class was reached or who derived it, and `isinstance` and `issubclass` answer as
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -30,15 +32,30 @@ def _intercept(base: Any, on_trainer: Callable[[Any], None]) -> None:
     # `inspect.signature(Trainer)` reads `__new__` where there is one.
     @functools.wraps(base.__init__, assigned=(), updated=())
     def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        from ..trainers import guarded
-
-        cls = guarded(cls)
+        cls = _twin(cls)
         inherited = super(base, cls).__new__
         trainer = inherited(cls) if inherited is object.__new__ else inherited(cls, *args, **kwargs)
         on_trainer(trainer)
         return trainer
 
     base.__new__ = staticmethod(new)
+
+
+def _twin(cls: type) -> type:
+    """The guarded subclass of a class whose author did not reckon with one."""
+    from ..trainers import guarded
+
+    twin = guarded(cls)
+    if twin is not cls:
+        # Pickle finds a class by its name, and that name still means the original.
+        copyreg.pickle(twin, lambda trainer: (_blank, (cls,), trainer.__getstate__()))
+        if hasattr(cls, "check"):
+            twin.check = inspect.getattr_static(cls, "check")  # type: ignore[attr-defined]
+    return twin
+
+
+def _blank(cls: type) -> Any:
+    return object.__new__(_twin(cls))
 
 
 class _AfterImport:
