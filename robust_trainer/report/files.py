@@ -96,7 +96,7 @@ def read_log(path: Path) -> Log:
         state = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise UnusableInput(
-            f"{path} is not valid JSON ({error}). If it was cut off, give an earlier checkpoint's {STATE_FILE}."
+            f"{path} is not valid JSON ({error}). Mend it, or give an earlier checkpoint's {STATE_FILE}."
         ) from None
     if isinstance(state, list):  # a dump of trainer.state.log_history
         state = {"log_history": state}

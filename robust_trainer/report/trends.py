@@ -10,8 +10,8 @@ from statistics import median
 
 from ..incidents import Incident
 from ..step.rollouts import RolloutHealth
-from ..step.spikes import Detector
-from .files import Log, Row, count
+from ..step.spikes import ORDINARY_RL_NORM, Detector
+from .files import Log, Row, count, number
 
 # A log has shares but no counts, so every step is taken for a small rollout.
 _GROUPS, _COMPLETIONS = 2, 8
@@ -29,6 +29,8 @@ class Levels:
         onset, verdicts = count(diverged.details.get("onset")) or diverged.step, []
         for key in ("reward" if self._rl else "loss", *["grad_norm"] * (diverged.details.get("signal") != "loss")):
             before, after = self._level(key, 0, onset - 1), self._level(key, diverged.step + 1, step)
+            if key == diverged.details.get("signal"):  # the log's last rows may be steps that a rollback gave up
+                before = number(diverged.details.get("usual")) or before
             if before is None:
                 continue
             if after is None:
@@ -50,17 +52,34 @@ class Levels:
 
 def divergence(log: Log, rl: bool) -> Iterator[Incident]:
     rows, detector, levels = log.training(), Detector(judge_loss=not rl), Levels(log, rl)
-    steps = [step for step, _ in rows]
+    steps, incidents = [step for step, _ in rows], []
     for step, row in rows:
-        # A step without reward signal has the norm of the KL term alone, which says nothing about the others.
-        norm = None if rl and _signal_share(row) == 0 else row.get("grad_norm")
-        found = detector.observe(step, norm, row.get("loss"))
-        if found and found.code == "diverged":
-            row_before = bisect_left(steps, found.details["onset"]) - 1
-            found = replace(found, details=found.details | {"last_good": steps[row_before] if row_before >= 0 else 0})
-            yield _over(found) if levels.recovered(found, steps[-1]) else found
-        elif found:
+        norm = row.get("grad_norm")
+        if rl and norm and norm <= ORDINARY_RL_NORM and _signal_share(row) == 0:
+            norm = None  # the KL term alone, which is no measure for the steps that have reward signal
+        if found := detector.observe(step, norm, row.get("loss")):
+            incidents.append(found)
+    for found in incidents + _cut_short(detector, log.series("loss")):
+        if found.code != "diverged":
             yield found
+            continue
+        row_before = bisect_left(steps, found.details["onset"]) - 1
+        found = replace(found, details=found.details | {"last_good": steps[row_before] if row_before >= 0 else 0})
+        yield _over(found) if levels.recovered(found, steps[-1]) else found
+
+
+def _cut_short(detector: Detector, losses: list[tuple[int, float]]) -> list[Incident]:
+    """People stop a run that explodes, often before the detector is sure. So it is asked: what if that had lasted?"""
+    end = losses[-1][0] if losses else 0
+    last = losses[min(len(losses) - 2, bisect_left(losses, (end - 9,))) :]  # ten steps, and at least two rows
+    if len(last) == len(losses):
+        return []
+    lowest = min(loss for _, loss in last)
+    for step in range(end + 1, end + 25):
+        found = detector.observe(step, None, lowest)
+        if found and found.code == "diverged" and lowest > 4 * abs(found.details["usual"]):
+            return [replace(found, step=end)]
+    return []
 
 
 def rollouts(log: Log) -> Iterator[Incident]:

@@ -25,7 +25,7 @@ _LONGEST_BURST = 8
 
 # Between RL steps that carry a reward signal, the norm is that of the KL term or of rounding, a thousand times lower.
 # Signal that sets in is no fault, so there a norm that default clipping would let through is never far out.
-_ORDINARY_RL_NORM = 1.0
+ORDINARY_RL_NORM = 1.0
 
 
 class _Series:
@@ -191,7 +191,7 @@ class Detector:
 
     def _ordinary_norm(self) -> float:
         """A norm that is never far out, however small the recent ones were."""
-        return max(2 * self._norm.highest, 0.0 if self.judge_loss else _ORDINARY_RL_NORM)
+        return max(2 * self._norm.highest, 0.0 if self.judge_loss else ORDINARY_RL_NORM)
 
     def _least_rise(self) -> float:
         """A loss near 0 multiplies at no cost, so a rise also has to matter beside the loss at the start."""
@@ -255,5 +255,5 @@ _NAMES = {"grad_norm": "gradient norm", "loss": "loss"}
 
 
 def _spike_finding(step: int, signal: str, value: float, usual: float) -> Incident:
-    message = f"the {_NAMES[signal]} was {value:.3g}, where {usual:.3g} is usual. A lone spike needs no action."
+    message = f"the {_NAMES[signal]} was {value:.3g}, where {usual:.3g} is usual. That matters only if it lasts."
     return finding("spike", message, step=step, signal=signal, value=value, usual=usual)

@@ -1,6 +1,7 @@
 """Untidy and unusable input, and what the command prints and imports."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -131,3 +132,12 @@ def test_the_report_imports_nothing_heavy():
     command = [sys.executable, "-c", script, str(Path("out").resolve())]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == "1 []"
+
+
+def test_a_reader_that_has_left_changes_neither_the_exit_code_nor_stderr():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "robust_trainer", "report", str(write_log(history()).resolve())]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -33,6 +33,8 @@ FAULTY = {
     "rate 0": (changed(SFT, 0, learning_rate=0.0), "weights_unchanged", 10),
     "a schedule that ends early": (changed(SFT, 200, learning_rate=0.0), "weights_unchanged", 200),
     "divergence": (changed(SFT, 200, loss=8.0), "diverged", 220),
+    "a run stopped as it exploded": (changed(SFT, 390, loss=40.0), "diverged", 400),
+    "a run stopped ten steps in": (changed(history(every=1), 391, loss=40.0), "diverged", 400),
     "divergence after the first row": (changed(OLD, 20, loss=8.0), "diverged", 40),
     "a norm that calms over a ruined loss": (
         changed(changed(SFT, 200, 260, grad_norm=90.0), 250, loss=2.0),
@@ -78,10 +80,16 @@ HEALTHY = {
     "a schedule's tail": changed(SFT, 390, learning_rate=0.0),
     "rate 0 for the first group only": changed(FALLING, 0, learning_rate=0.0),
     "a lone spike": changed(SFT, 200, 200, loss=2.8e6, grad_norm=900.0),
+    "a spike in the last row": changed(SFT, 400, loss=40.0),
+    "a short burst at the end": changed(history(every=1), 397, loss=40.0),
+    "harder data at the end": changed(SFT, 390, loss=4.0),
     "an excursion that healed": changed(SFT, 200, 250, loss=8.0),
     "a sparse reward": [row if row["step"] % 10 == 0 else row | SILENT for row in rl_history(every=1)],
     "a slow start in RL": changed(RL, 0, 150, **SILENT, **CUT)[:15]
     + rl_history(**CUT | {"completions/clipped_ratio": 0.2})[15:],
+    "signal that sets in over a faint KL term": changed(
+        rl_history(grad_norm=4.0), 0, 200, **SILENT | {"grad_norm": 1e-3}
+    ),
     "a smoke run in RL": rl_history(4, 1, **SILENT),
     "some truncation": rl_history(**CUT | {"completions/clipped_ratio": 0.8}),
     "guarded": OURS,
@@ -106,6 +114,10 @@ def test_what_did_no_harm_is_still_noted():
     messages = {each["code"]: each["message"] for each in findings}
     assert "routine" in messages["step_skipped"]
     assert "recovered" in messages["diverged"]
+
+
+def test_an_exploding_kl_term_counts_without_reward_signal_too():
+    assert ("diverged", 230) in alarms(write_log(changed(RL, 200, **SILENT | {"grad_norm": 500.0})))
 
 
 def test_truncation_names_the_limit():

@@ -122,6 +122,14 @@ def test_a_recorded_divergence_rules_out_checkpoints_until_a_rollback():
     assert resume_step() == 400
 
 
+def test_a_rollback_that_did_not_help_clears_no_checkpoint():
+    write_checkpoints(changed(OURS, 190, loss=9.0), SAVES, run="a")
+    write_incident("diverged", 220, onset=190, signal="loss", usual=1.5)
+    write_incident("rolled_back", 220)
+    write_incident("diverged", 240, onset=221, signal="loss", usual=1.5)
+    assert resume_step() == 100
+
+
 def test_a_checkpoint_with_non_finite_weights_is_never_offered():
     write_checkpoints(OURS, (100,), run="a")
     write_checkpoints(OURS, (200,), run="a", weights_finite=False)
