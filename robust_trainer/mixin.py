@@ -1,4 +1,4 @@
-"""`GuardMixin`: the few overrides through which a trainer is guarded. Each hands over to upstream at once if it is off."""
+"""`GuardMixin`: the few overrides through which a trainer is guarded. Switched off, each just calls upstream."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from . import session
 from .config import GuardConfig
 from .context import Context
 from .data.guard import DataGuard
-from .incidents import Incident, fault, finding
+from .incidents import Incident
 from .state.watch import WeightWatch
 from .step import evaluation
 from .step.meter import is_guard_key
-from .upstream import contract
+from .upstream import contract, empty, rl
 from .upstream.seams import Seams
 
 
@@ -60,13 +60,6 @@ class GuardMixin:
         self._guard_run = context.journal.run = self._guard_run or context.journal.run
         return context
 
-    def _guard_construct(self, init: Callable[..., None], args: Any, kwargs: Any) -> None:
-        try:
-            init(*args, **kwargs)
-        except StopIteration:  # TRL's trainers look at their first row
-            message = "the training set has 0 rows. Check the filters and the split that produced it."
-            raise fault(finding("no_training_steps", message, rows=0, rows_needed=1)) from None
-
     # Type checkers and editors are to see upstream's signatures, not these.
     if not TYPE_CHECKING:
 
@@ -76,7 +69,7 @@ class GuardMixin:
             if not self.guard.enabled:
                 super().__init__(*args, **kwargs)
                 return
-            self._guard_construct(super().__init__, args, kwargs)
+            empty.construct(self, super().__init__, args, kwargs)
             contract.verify(
                 self, ours=tuple(cls for cls in type(self).__mro__ if cls.__module__.startswith(__package__))
             )
@@ -100,6 +93,14 @@ class GuardMixin:
                 return loop()
             active = self._guard_session or session.Session(self, self._data_guard, self._guard_watch)
             return active.loop(loop, kwargs.get("trial"))
+
+        def _prepare_dataset(self, dataset, *args, **kwargs):
+            prepare = super()._prepare_dataset
+            if isinstance(dataset, empty.StandIn):
+                return dataset
+            if not self.guard.enabled or not rl.derives_from(type(self), "SFTTrainer"):
+                return prepare(dataset, *args, **kwargs)
+            return self._data_guard.prepare(prepare, dataset, *args, **kwargs)
 
         def evaluation_loop(self, *args, **kwargs):
             loop = functools.partial(super().evaluation_loop, *args, **kwargs)

@@ -57,7 +57,7 @@ class Run:
         return output if self._train_loss is None else output._replace(training_loss=self._train_loss)
 
     def _begin(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The model is wrapped, the optimizer prepared and the checkpoint loaded. Callbacks go first: they may edit all."""
+        """The model is wrapped, the optimizer prepared and the checkpoint loaded. Callbacks get their turn first."""
         control = call(*args, **kwargs)
         context, trainer, seams = self._context, self._trainer, self._seams
         self._first_step = context.steps_done
@@ -73,7 +73,7 @@ class Run:
 
         if self._resume and context.steps_done >= trainer.state.max_steps:
             self._plan.finished = control.should_training_stop = True
-            message = f"{self._origin.checkpoint} had already finished its {trainer.state.max_steps} steps, so none was taken."
+            message = f"{self._origin.checkpoint} had already finished its run, so no step was taken."
             context.journal.record(finding("already_finished", message, step=context.steps_done))
         elif self._resume:
             context.post(self._resume.findings(), 0)

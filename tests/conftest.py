@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -13,6 +14,10 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith(("ROBUST_TRAINER_", "ACCELERATE_"))]:
         monkeypatch.delenv(name)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every train() collects garbage, and would walk all the imported libraries each time
 
 
 def pytest_runtest_setup(item):

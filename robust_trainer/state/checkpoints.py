@@ -44,6 +44,9 @@ class Checkpoints:
     def condemn(self, paths: list[Path]) -> None:
         self._bad.update(path.resolve() for path in paths)
 
+    def give_up(self, since: int) -> None:
+        self.condemn([path for step, path in self._own.items() if step >= since])
+
     def save(self, write: Callable[[], Any], record: Record, rotate: bool) -> Path:
         """Runs upstream's save. Old checkpoints go only after every rank has finished the new one."""
         context, trainer = self._context, self._context.trainer

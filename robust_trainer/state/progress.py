@@ -138,7 +138,10 @@ class Progress:
             return []
         share, step = moved / total, self._context.steps_done
         cause = self._cause(effective, any(each[2] for each in reports))
-        message = f"only {share:.1%} of the trainable weights have moved after {step} steps, so the model is hardly learning.\nLikely cause: {cause}."
+        message = (
+            f"only {share:.1%} of the trainable weights have moved after {step} steps, so the model is hardly "
+            f"learning.\nLikely cause: {cause}."
+        )
         return [finding("weights_unchanged", message, step=step, share=share, cause=cause)]
 
     def _cause(self, effective: int, low_precision: bool) -> str:

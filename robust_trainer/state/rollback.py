@@ -32,7 +32,7 @@ class Rollback:
         self.done = done
         self.enabled = context.config.max_rollbacks > 0 and context.allows(engines.ROLLBACK)
         self._context, self._checkpoints = context, checkpoints
-        self._last: tuple[Path, int] | None = None
+        self._last: tuple[int, int] | None = None  # the step gone back to, and the updates applied by then
 
     def attempt(self, cause: Incident, applied: int, rescan: Callable[[], Incident | None]) -> Path | None:
         """Records `cause`, and returns the checkpoint that was restored in answer, if one was.
@@ -43,7 +43,7 @@ class Rollback:
         target = None
         if self.enabled and self.done < context.config.max_rollbacks:
             if self._last is not None and self._last[1] == applied:  # not one update succeeded from there
-                checkpoints.condemn([self._last[0]])
+                checkpoints.give_up(since=self._last[0])
             candidates = checkpoints.good(before=cause.details.get("onset"))
             target, unusable = resume.first_usable(context, candidates)
             checkpoints.condemn(list(unusable))
@@ -58,13 +58,13 @@ class Rollback:
             return None
 
         self.done += 1
-        self._last = (target, applied)
+        self._last = (candidates[target], applied)
         first, last = candidates[target] + 1, context.steps_done
-        checkpoints.condemn([path for path, step in checkpoints.good().items() if step >= first])
+        checkpoints.give_up(since=first)
         given_up = f"Steps {first} to {last} were given up" if first <= last else "No step was given up"
         message = (
-            f"after {cause.code}, weights, optimizer and schedule were restored from {target}.\n{given_up}, and training "
-            f"goes on with fresh data. This was rollback {self.done} of {context.config.max_rollbacks}."
+            f"after {cause.code}, weights, optimizer and schedule were restored from {target}.\n{given_up}, and "
+            f"training goes on with fresh data. This was rollback {self.done} of {context.config.max_rollbacks}."
         )
         details = {"checkpoint": str(target), "cause": cause.code, "first_step": first, "last_step": last}
         context.journal.record(finding("rolled_back", message, severity=None, step=last, **details))

@@ -63,7 +63,7 @@ def newly_bad(found: Mapping[str, Count], baseline: Mapping[str, Count]) -> list
 
 
 def nan_at_start(tensors: Mapping[str, torch.Tensor], found: Mapping[str, Count]) -> list[Incident]:
-    """Findings for the NaNs that a model came with. Infinities at the start are there by design, as in a mask or a CRF."""
+    """Findings for the NaNs that a model came with. Its infinities are by design, as in a mask or a CRF."""
     kinds: tuple[tuple[bool, str, Severity], ...] = ((True, "trainable", "error"), (False, "frozen", "warning"))
     return [
         finding(

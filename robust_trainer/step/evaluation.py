@@ -54,8 +54,8 @@ def evaluate(context: Context, loop: Callable[[], Any], prefix: str) -> Any:
         context.deliver()
     if bad:
         message = (
-            f"the loss of {bad:.0f} of {total:.0f} batches of this evaluation was NaN or Inf, so {prefix}_loss does not "
-            "measure the whole set.\nLook for rows whose labels are all masked, and for overflow under fp16."
+            f"the loss of {bad:.0f} of {total:.0f} batches of this evaluation was NaN or Inf, so {prefix}_loss does "
+            "not measure the whole set.\nLook for rows whose labels are all masked, and for overflow under fp16."
         )
         ranks = table[:, 0].nonzero().flatten().tolist()
         context.journal.record(

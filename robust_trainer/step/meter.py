@@ -69,7 +69,7 @@ class Meter:
         self._lost_a_loss = False
 
     def add_losses(self, own: list[float], finite_sum: float, finite_share: float) -> None:
-        """Takes a step's final losses: this rank's, the finite ones' sum over all ranks, and their share of the step."""
+        """Takes a step's final losses: this rank's, the finite ones' sum, and the share of the step they make."""
         window = self.window
         for loss in own:
             if math.isfinite(loss) or not self._filters:

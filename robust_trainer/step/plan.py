@@ -43,7 +43,8 @@ def no_training_steps(trainer: Any) -> Incident:
         needed = loop.batch_size(trainer) * args.world_size
         why = (
             f"{' after packing' * bool(getattr(args, 'packing', False))}, and dataloader_drop_last=True drops a batch "
-            f"of fewer than {needed} rows.\nSet dataloader_drop_last=False, lower per_device_train_batch_size, or add data"
+            f"of fewer than {needed} rows.\nSet dataloader_drop_last=False, lower per_device_train_batch_size, "
+            "or add data"
         )
     else:
         needed, why = (

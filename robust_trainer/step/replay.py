@@ -71,7 +71,7 @@ class MicroBatch:
 
 
 class Tape:
-    """The micro-batches since the last optimizer step. `busy` is set while one runs, for the first or the second time."""
+    """The micro-batches since the last optimizer step. `busy` is set while one runs or is replayed."""
 
     def __init__(self, trainer: Any, for_replay: bool) -> None:
         self.records: list[MicroBatch] = []

@@ -23,7 +23,7 @@ _ROUNDING = 1e-6  # totals that differ by less than this share of their size are
 def repair(rewards: torch.Tensor, group_size: int) -> torch.Tensor:
     """Replaces -Inf by the function's lowest finite reward in the group and +Inf by its highest, or by NaN if none.
 
-    `rewards` has a row a completion and a column a function. NaN is how TRL holds `None`. Finite values keep their bits.
+    `rewards` has a row a completion and a column a function. NaN is how TRL holds `None`. Finite values stay exact.
     """
     groups = rewards.view(-1, group_size, rewards.shape[1])
     lowest = groups.nan_to_num(math.inf, math.inf, math.inf).amin(1, keepdim=True)
@@ -33,7 +33,7 @@ def repair(rewards: torch.Tensor, group_size: int) -> torch.Tensor:
 
 
 def groups_with_signal(rewards: torch.Tensor, weights: torch.Tensor, group_size: int) -> torch.Tensor:
-    """How many groups hold completions whose total rewards differ. Advantages would not do: rounding alone makes some."""
+    """How many groups hold completions whose total rewards differ. Advantages would not do: rounding makes some."""
     totals = (rewards * weights).nansum(1).masked_fill(rewards.isnan().all(1), math.nan).view(-1, group_size)
     lowest, highest = totals.nan_to_num(math.inf).amin(1), totals.nan_to_num(-math.inf).amax(1)
     return (highest - lowest > _ROUNDING * highest.abs()).sum()

@@ -38,7 +38,7 @@ def hide_from_rotation(seams: Seams, trainer: Any, hidden: Callable[[Path], bool
 
 
 def load_in_place(trainer: Any, checkpoint: Path) -> None:
-    """Loads weights, optimizer, schedule and scaler into the running trainer, and leaves the step and the data alone."""
+    """Loads weights, optimizer, schedule and scaler into the running trainer. The step and the data stay."""
     if trainer.is_fsdp_enabled:
         trainer._load_from_checkpoint(str(checkpoint), trainer.model_wrapped)
     else:

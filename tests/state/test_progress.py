@@ -1,0 +1,74 @@
+import pytest
+import torch
+from peft import PeftModel, get_peft_model
+
+from robust_trainer import TrainingFault
+from tests import kit
+from tests.faults import On, lora, trained
+
+
+def test_a_frozen_adapter_is_an_error_with_its_remedy():
+    get_peft_model(kit.causal_lm(), lora()).save_pretrained("adapter")
+    with pytest.raises(TrainingFault, match=r"(?s)nothing_trainable.*is_trainable=True"):
+        trained(model=PeftModel.from_pretrained(kit.causal_lm(), "adapter"), **kit.checkpointing(True))
+    assert trained(model=PeftModel.from_pretrained(kit.causal_lm(), "adapter", is_trainable=True)).incidents == []
+
+
+def test_an_optimizer_of_another_model_is_an_error():
+    model = kit.causal_lm()
+    with pytest.raises(TrainingFault, match="another model"):
+        trained(model=model, init={"optimizers": (torch.optim.AdamW(kit.causal_lm().parameters()), None)})
+    assert (
+        trained(model=model, init={"optimizers": (torch.optim.AdamW(model.model.norm.parameters()), None)}).incidents
+        == []
+    )
+
+
+def test_a_callback_may_unfreeze_when_training_begins():
+    model = kit.causal_lm().requires_grad_(False)
+    init = {"optimizers": (torch.optim.AdamW(model.parameters()), None)}
+    assert (
+        trained(model=model, init=init, callbacks=[On(train_begin=lambda **_: model.requires_grad_(True))]).incidents
+        == []
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings", "step", "cause"),
+    [
+        (torch.float32, {"learning_rate": 0.0, "max_steps": 30}, 20, "learning rate is 0"),
+        (torch.float32, {"learning_rate": 0.0}, 4, "learning rate is 0"),
+        (torch.float32, {"warmup_steps": 100, "max_steps": 1}, 1, "warm-up"),
+        (torch.bfloat16, {"learning_rate": 1e-6, "warmup_steps": 5, "max_steps": 30}, 25, "bf16"),
+    ],
+)
+def test_weights_that_do_not_move_are_reported_once(dtype, settings, step, cause):
+    (incident,) = trained(model=kit.causal_lm().to(dtype), **settings).incidents
+    assert (incident.code, incident.step) == ("weights_unchanged", step)
+    assert cause in incident.message
+    assert incident.details["share"] < 0.05
+
+
+def only_embeddings():
+    model = kit.causal_lm(vocab_size=50_000).requires_grad_(False)
+    model.get_input_embeddings().requires_grad_(True)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        (kit.causal_lm, {"bf16": True, "learning_rate": 1e-6}),
+        (lambda: get_peft_model(kit.causal_lm(), lora()), {"max_steps": 1}),
+        (lambda: kit.causal_lm().bfloat16(), {"learning_rate": 1e-3}),
+        (kit.causal_lm, {"warmup_steps": 100, "learning_rate": 1e-3}),
+        (only_embeddings, {}),
+    ],
+    ids=["mixed precision", "lora", "bf16 at a real rate", "moving in warm-up", "unseen embedding rows"],
+)
+def test_weights_that_move_are_quiet(model, settings):
+    assert trained(model=model(), **settings).incidents == []
+
+
+def test_embeddings_that_do_not_move_are_reported():
+    assert kit.alarms(trained(model=only_embeddings(), learning_rate=0.0)) == ["weights_unchanged"]

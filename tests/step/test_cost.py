@@ -1,0 +1,89 @@
+"""What a healthy step costs, in operations."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from robust_trainer.state import weights
+from robust_trainer.upstream.versions import HAS_NORM_METHOD
+from tests import kit
+from tests.faults import On
+
+READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "cpu", "numpy", "nonzero", "equal"}
+
+
+class Syncs(TorchFunctionMode):
+    """Counts the calls that would make the host wait for a device."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__ in READS
+        return func(*args, **(kwargs or {}))
+
+
+class Operations(TorchDispatchMode):
+    """Counts operations by whether they touch a gradient or a weight, and the elements that they allocate."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.counts = model, Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            touched = {each.data_ptr() for each in tree_leaves(args) if isinstance(each, torch.Tensor)}
+            self.counts["gradients"] += any(
+                p.grad is not None and p.grad.data_ptr() in touched for p in self.model.parameters()
+            )
+            self.counts["weights"] += any(p.data_ptr() in touched for p in self.model.parameters())
+            self.counts["elements"] += sum(
+                each.numel() for each in tree_leaves(result) if isinstance(each, torch.Tensor)
+            )
+        return result
+
+
+def cost_of_last_step(kind, stock, **settings):
+    trainer = kit.make(kind, stock=stock, max_steps=12, gradient_accumulation_steps=2, logging_steps=100, **settings)
+    modes = Syncs(), Operations(trainer.model)
+
+    def switch(state, **_):
+        for mode in modes if state.global_step == 11 else ():
+            mode.__enter__()
+        for mode in modes if state.global_step == 12 else ():
+            mode.__exit__(None, None, None)
+
+    trainer.add_callback(On(step_end=switch))
+    trainer.train()
+    return modes[1].counts + Counter(syncs=modes[0].count)
+
+
+@pytest.mark.parametrize("kind", kit.KINDS)
+def test_a_healthy_step_adds_one_sync_and_copies_nothing(kind):
+    stock, ours = cost_of_last_step(kind, True), cost_of_last_step(kind, False)
+    scans = kind in kit.RL_KINDS  # the one before the rollout
+    assert stock["syncs"] and stock["gradients"]
+    assert ours["syncs"] == stock["syncs"] + 1 + scans
+    assert ours["gradients"] == stock["gradients"]
+    assert ours["weights"] == stock["weights"] + scans
+    assert ours["elements"] - stock["elements"] < (400 if scans else 10)  # the model has 7,000, and a batch 36
+
+
+def test_without_clipping_the_gradients_are_read_at_most_once():
+    stock, ours = (cost_of_last_step("Trainer", stock, max_grad_norm=0) for stock in (True, False))
+    assert ours["syncs"] == stock["syncs"] + 1
+    assert ours["gradients"] == stock["gradients"] + (not HAS_NORM_METHOD)
+
+
+def test_a_scan_takes_one_sync_and_no_copy():
+    model = kit.causal_lm()
+    tensors = dict(model.named_parameters(), mask=torch.tensor([0, -torch.inf]))
+    baseline = weights.scan(tensors, {})
+    with Syncs() as syncs, Operations(model) as operations:
+        assert weights.scan(tensors, baseline) == {"mask": (0, 1)}
+    assert (syncs.count, operations.counts["weights"]) == (1, 1)
+    assert operations.counts["elements"] < 100

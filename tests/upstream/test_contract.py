@@ -1,0 +1,56 @@
+import inspect
+
+import pytest
+import transformers
+import trl
+
+from robust_trainer.upstream import contract, rl, seams
+from tests import kit
+from tests.faults import trained
+
+ON_THE_CLASS = [name for name in contract.TRAINER_NAMES if name.startswith("_") and name in vars(transformers.Trainer)]
+
+
+def test_the_private_names_that_the_guard_relies_on():
+    version_specific = {"_get_grad_norm", "_clip_grad_norm", "_rotate_checkpoints", "_sorted_checkpoints"}
+    assert set(ON_THE_CLASS) - version_specific == {
+        "_determine_best_metric",
+        "_get_output_dir",
+        "_inner_training_loop",
+        "_load_best_model",
+        "_load_from_checkpoint",
+        "_load_optimizer_and_scheduler",
+        "_load_scaler",
+        "_maybe_log_save_evaluate",
+        "_prepare_inputs",
+        "_save",
+        "_save_checkpoint",
+    }
+    trainer = trained("SFTTrainer")
+    assert "_total_train_tokens" in rl.running_values(trainer)
+    assert "_is_overflow" in inspect.getsource(type(trainer.optimizer).step_was_skipped.fget)
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "name"),
+    [
+        *(("Trainer", transformers.Trainer, name) for name in ON_THE_CLASS),
+        *(("GRPOTrainer", trl.GRPOTrainer, name) for name in seams.RL_SEAMS.values()),
+    ],
+)
+def test_a_release_without_one_is_refused_at_once(kind, owner, name, monkeypatch):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(
+        contract.UnsupportedRelease, match=rf"transformers \d.*{name} not found.*ROBUST_TRAINER_ENABLED=0"
+    ):
+        kit.make(kind)
+    assert kit.make(kind, guard={"enabled": False}).incidents == []
+
+
+def test_a_loop_that_bypasses_the_seams_is_not_guarded_in_silence():
+    class Bypassing(kit.trainer_class("Trainer")):
+        def get_batch_samples(self, *args):
+            vars(self).pop("training_step", None)
+            return super().get_batch_samples(*args)
+
+    assert "unguarded" in trained(cls=Bypassing).incidents[0].message
