@@ -82,6 +82,8 @@ def _latest(path: Path, folder: Path) -> Run:
         if path == final or run.source or began is None or final.stat().st_mtime >= began - 1:
             failure = _prefer_final(run, final, named=path == final) or failure
     if not run.source and not run.incidents:
+        if run.notes and not failure:
+            raise UnusableInput(f"{run.notes[0]} Each line must be one JSON object, as the guard writes them.")
         raise failure or UnusableInput(
             f"{folder} holds no {STATE_FILE}, checkpoint or incident. Give the run's output_dir; "
             "if it saves no checkpoints, call trainer.save_state() after training."

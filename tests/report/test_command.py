@@ -74,7 +74,7 @@ def test_damaged_incident_lines_are_left_out_and_counted():
         ("trainer_state.json", b'[{"step": 1, "loss": "1,25"}]', "'1,25'"),
         ("checkpoint-5/trainer_state.json", b"{", "not valid JSON"),
         ("incidents.jsonl", b'{"format_version": 2}', "Upgrade"),
-        ("incidents.jsonl", b'{"format_ver', "holds no"),
+        ("incidents.jsonl", b'{"format_ver', "1 damaged line"),
         ("config.json", b"{}", "save_state"),
         ("trainer_state.json/file", b"", "Is a directory"),
     ],
