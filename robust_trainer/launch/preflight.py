@@ -10,7 +10,7 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NoReturn
 
 from ..incidents import Incident, check_skipped, printable
@@ -78,13 +78,18 @@ def _summary(incidents: Sequence[Incident], dataset: Any) -> str:
 
 
 def _render(batch: Any, trainer: Any) -> str:
-    from ..data.batches import render_batch
+    from ..data.batches import render_batch, rows_of
     from ..upstream import layouts
 
     try:
         if (prompts := layouts.prompts(batch)) is not None:
             lines = dict.fromkeys(f"prompt: {printable(str(prompt))}" for prompt in prompts)
             return "\n".join([*lines, "The completions are generated in training."])
-        return "\n".join(render_batch(part, trainer.processing_class) for part in layouts.labelled(batch))
+        parts = layouts.labelled(batch)
+        text = "\n".join(render_batch(part, trainer.processing_class) for part in parts)
+        if isinstance(batch, Mapping) and rows_of(parts[0]) is None:
+            shapes = (f"{name} {list(value.shape)}" for name, value in batch.items() if hasattr(value, "shape"))
+            text += f"\nNo label belongs to an input token, so none is marked. Its tensors: {', '.join(shapes)}."
+        return text
     except Exception as error:
         return check_skipped("Decoding", error).message

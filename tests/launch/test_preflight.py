@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import transformers
 import trl
 from datasets import Dataset
 
@@ -115,6 +116,14 @@ def test_a_preference_batch_has_its_completions_marked(kind, columns, capsys):
     assert code == 0
     assert "w5 w6 [[w7 </s>]]" in text
     assert "w5 w6 [[w8 </s>]]" in text
+
+
+def test_a_batch_without_token_labels_is_not_taken_for_unsupervised(capsys):
+    model = transformers.AutoModelForSequenceClassification.from_config(kit.causal_lm().config)
+    data = Dataset.from_dict({"input_ids": [[5, 6, 7]] * 8, "label": [0, 1] * 4})
+    code, text = vet(kit.make(model=model, data=data), capsys)
+    assert code == 0
+    assert "none is marked. Its tensors: input_ids [4, 3], attention_mask [4, 3], labels [4]." in text
 
 
 def test_a_guard_that_is_off_does_not_pass(capsys):
