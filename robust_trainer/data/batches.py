@@ -41,7 +41,9 @@ class Row:
             breaks[1:] |= np.diff(self.mask) != 0
         for start, end in pairwise([0, *np.flatnonzero(breaks), len(self.ids)]):
             if end > start and (self.mask is None or self.mask[start]):
-                yield self.ids[start:end], self.labels[start:end]
+                # A mask made from the ids hides an EOS that is also the pad token. With a label, it is still learnt.
+                hidden = self.mask is not None and end < len(self.ids) and not self.mask[end] and self.labels[end] >= 0
+                yield self.ids[start : end + hidden], self.labels[start : end + hidden]
 
 
 def rows_of(batch: Any) -> list[Row] | None:

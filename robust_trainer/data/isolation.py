@@ -161,8 +161,8 @@ def _leak(model: Any, batch: Mapping[str, Any], change: float) -> Incident:
         )
     elif mask is not None and mask.ndim == 2:
         remedy = (
-            "Given a two-dimensional attention_mask, the model ignores the boundaries. Leave that column out and "
-            "mark them with position_ids, or train without packing."
+            "Given a two-dimensional attention_mask, the model ignores the boundaries. Use a collator that passes "
+            "position_ids and no mask, or train without packing."
         )
     else:
         remedy = (

@@ -68,7 +68,7 @@ def _rows(trainer: Any, expected: Expectations, name: str, dataset: Any) -> Iter
     if expected.collation is None:
         yield check_skipped(check, "a custom collator or dataloader may rewrite the rows")
     elif is_stream(dataset):
-        yield check_skipped(check, "it is a stream, so its rows are only checked as they pass")
+        yield check_skipped(f"{check}, before training,", "it is a stream, so its rows are checked as they pass")
     elif not is_stored(dataset):
         yield check_skipped(check, "its rows are only made as they are read")
     elif "input_ids" in reaching:

@@ -8,6 +8,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -39,7 +41,7 @@ class Column:
     offsets: Array
     holes: Array
 
-    @property
+    @cached_property
     def lengths(self) -> Array:
         return np.diff(self.offsets)
 
@@ -96,9 +98,8 @@ class Table:
             schema = data.data.schema
             found = {name: _dtype(schema.field(name).type) for name in KNOWN if name in schema.names}
         else:
-            sample = data[:16] or [{"input_ids": []}]
-            found = {name: _dtype(_gather(sample, name).type) for name in KNOWN if name in _fields(sample[0])}
-            found = {name: None if dtype is None else np.dtype(np.int64) for name, dtype in found.items()}
+            sample = [_fields(row) for row in data[:16]] or [{"input_ids": []}]
+            found = {name: np.dtype(np.int64) for name in KNOWN if name in sample[0] and _holds_integers(sample, name)}
         self.types: dict[str, np.dtype[Any]] = {name: dtype for name, dtype in found.items() if dtype is not None}
 
     def __len__(self) -> int:
@@ -146,7 +147,7 @@ class Table:
         by_tokens = np.searchsorted(ends, np.arange(BLOCK_TOKENS, ends[-1], BLOCK_TOKENS))
         del ends
         edges = (np.unique([*by_tokens, *range(0, len(rows), _BLOCK_ROWS), len(rows)]) + rows.start).tolist()
-        yield from zip(edges, edges[1:], strict=False)  # noqa: RUF007
+        yield from pairwise(edges)
 
     def _read(self, names: list[str], start: int, stop: int, whole: bool = False) -> list[dict[str, Any]]:
         if not isinstance(self._data, Dataset):
@@ -172,6 +173,13 @@ def _fields(row: Any) -> Mapping[str, Any]:
     return {"input_ids": row} if isinstance(row, list | tuple) or hasattr(row, "__array__") else {}
 
 
+def _holds_integers(rows: list[Mapping[str, Any]], name: str) -> bool:
+    cell = next((row[name] for row in rows if row.get(name) is not None), None)
+    if not isinstance(cell, list | tuple) and not getattr(cell, "ndim", 0):
+        return False
+    return _dtype(_gather([{name: cell[:8]}], name).type) is not None  # type: ignore[index]
+
+
 def _gather(rows: Any, name: str) -> Any:
     cells = [_fields(row).get(name) for row in rows]
     return pa.array([_cell(cell) if hasattr(cell, "__array__") else cell for cell in cells])
@@ -194,10 +202,15 @@ def _dtype(kind: Any) -> np.dtype[Any] | None:
 
 
 def _lengths(array: Any) -> Array:
-    return np.asarray(pc.list_value_length(array).fill_null(0), dtype=np.int64)
+    lengths = pc.list_value_length(array)
+    return np.asarray(lengths.fill_null(0) if lengths.null_count else lengths, dtype=np.int64)
 
 
 def _column(array: Any, dtype: np.dtype[Any]) -> Column:
+    if isinstance(array, pa.ListArray | pa.LargeListArray) and array.type.value_type == pa.from_numpy_dtype(dtype):
+        edges = array.offsets.to_numpy().astype(np.int64) if not array.null_count else None
+        if edges is not None and not (values := array.values[edges[0] : edges[-1]]).null_count:
+            return Column(values.to_numpy(), edges - edges[0], edges[:0])
     if pa.types.is_null(array.type):
         array = array.cast(pa.list_(pa.int64()))
     offsets = np.concatenate(([0], np.cumsum(_lengths(array))))

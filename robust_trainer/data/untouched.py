@@ -77,7 +77,8 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
         for module, mode in zip(modules, modes, strict=True):
             module.training = mode
         for module, name, value in buffers:
-            setattr(module, name, value)
+            if getattr(module, name) is not value:
+                setattr(module, name, value)
         with torch.no_grad():
             for value, saved in copies:
                 if not torch.equal(value, saved):

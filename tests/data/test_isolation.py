@@ -87,7 +87,10 @@ def test_the_cache_setting_of_a_plain_trainer_counts():
 )
 def test_rows_that_were_packed_elsewhere_are_probed(kind, boundaries, cause):
     rows = write(bins(documents(random.Random(0), count=16, vocabulary=60), 32), boundaries, 32)
-    incidents, calls = probe(kit.make(kind, model=kit.causal_lm(use_cache=False), data=Dataset.from_list(rows)))
+    init = {"data_collator": transformers.default_data_collator} if kind == "Trainer" else {}
+    incidents, calls = probe(
+        kit.make(kind, model=kit.causal_lm(use_cache=False), data=Dataset.from_list(rows), init=init)
+    )
     assert calls >= 2 and len(incidents) == bool(cause) and all(cause in each.message for each in incidents)
 
 
