@@ -44,7 +44,8 @@ class Rollback:
         if self.enabled and self.done < context.config.max_rollbacks:
             if self._last is not None and self._last[1] == applied:  # not one update succeeded from there
                 checkpoints.give_up(since=self._last[0])
-            candidates = checkpoints.good(before=cause.details.get("onset"))
+            onset = cause.details.get("onset")  # its loss came from the weights of the step before
+            candidates = checkpoints.good(before=onset and onset - 1)
             target, unusable = resume.first_usable(context, candidates)
             checkpoints.condemn(list(unusable))
         if target is not None:

@@ -183,7 +183,8 @@ class StepGuard:
             micro_batches = len(final.own_losses) * context.ranks.world
             context.journal.record(verdict.non_finite_loss(step, final.bad_loss_ranks, bad_losses, micro_batches))
         if self._detects:
-            found = self.detector.observe(step, final.norm, None if bad_losses else final.loss)
+            norm = self.rl.telling(final.norm) if self.rl else final.norm
+            found = self.detector.observe(step, norm, None if bad_losses else final.loss)
             if found is not None and found.code == "diverged":
                 self.trouble = replace(found, step=step)
             elif found is not None:

@@ -12,6 +12,7 @@ from ..upstream.seams import Seams
 from .meter import Share
 from .rewards import Rewards
 from .rollouts import RolloutHealth
+from .spikes import ORDINARY_RL_NORM
 
 
 class RlHealth:
@@ -21,6 +22,7 @@ class RlHealth:
         args = context.trainer.args
         self.rules = RolloutHealth(args.max_completion_length, args.mask_truncated_completions)
         self.rollouts = 0
+        self._has_signal = True
         self._context = context
         self._rewards = Rewards(context.trainer)
         seams.around("rewards", self._score)
@@ -42,7 +44,12 @@ class RlHealth:
                 context.deliver()
             truncated = None if rollout.truncated is None else rollout.truncated * completions
             with_signal = riders[0][2 * index + 1]
+            self._has_signal = with_signal > 0
             context.journal.record_all(self.rules.observe(step, rollout.groups, with_signal, completions, truncated))
+
+    def telling(self, norm: float) -> float | None:
+        """`norm`, unless it is only the KL term's. Such steps would make those that teach look like spikes."""
+        return norm if self._has_signal or norm > ORDINARY_RL_NORM else None
 
     def _score(self, call: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         if not self._context.trainer.model.training:  # an evaluation keeps its own count

@@ -1,0 +1,8 @@
+"""What torchrun launches: a fault on rank 1, under each engine."""
+
+from tests.distributed.ranks import trained
+from tests.faults import poisoned
+
+if __name__ == "__main__":
+    for engine in ("ddp", "fsdp2", "zero2"):
+        trained(engine, cls=poisoned("Trainer", {2}, rank=1), output_dir=engine)
