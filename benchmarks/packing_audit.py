@@ -36,14 +36,15 @@ def corpus(tokens, mean_length, folder):
     return data
 
 
-def quickest(function, repeats):
-    times = []
+def quickest(functions, repeats):
+    """The least time of each function. They take turns, so that a busy machine slows them alike."""
+    times = dict.fromkeys(functions, float("inf"))
     for _ in range(repeats):
-        result = None
-        start = time.process_time()
-        result = function()
-        times.append(time.process_time() - start)
-    return min(times), result
+        for name, function in functions.items():
+            start = time.process_time()
+            function()
+            times[name] = min(times[name], time.process_time() - start)
+    return times
 
 
 def peak_memory(function):
@@ -58,20 +59,18 @@ def peak_memory(function):
     return peak
 
 
-def measure(source, strategy, args):
-    length, fresh = args.max_length, {"load_from_cache_file": False}
-    pack, packed = quickest(lambda: trl.pack_dataset(source, length, strategy, fresh), args.repeats)
+def contenders(source, strategy, length):
+    def pack():
+        return trl.pack_dataset(source, length, strategy, {"load_from_cache_file": False})
 
-    def public():
-        return audit_packing(source, packed, strategy=strategy, max_length=length).ok
+    def audit():
+        assert audit_packing(source, packed, strategy=strategy, max_length=length).ok
 
-    def shared():
-        return balanced([residue(Table(source), Table(packed), strategy, length, 0, 1)])
+    def trainer():
+        assert balanced([residue(Table(source), Table(packed), strategy, length, 0, 1)])
 
-    audit, audited = quickest(public, args.repeats)
-    trainer, proved = quickest(shared, args.repeats)
-    assert audited and proved
-    return {"pack": pack, "audit": audit, "trainer": trainer, "memory": peak_memory(public), "documents": len(source)}
+    packed = pack()
+    return {"pack": pack, "audit": audit, "trainer": trainer}
 
 
 def main():
@@ -90,12 +89,14 @@ def main():
         sizes = args.tokens // 10, args.tokens
         sources = [corpus(size, args.mean_length, folder if args.on_disk else None) for size in sizes]
         for strategy in ("bfd", "bfd_split", "wrapped") if at_least("trl", "1.0") else ("bfd", "wrapped"):
-            small, full = (measure(source, strategy, args) for source in sources)
-            shares = [f"{full[key]:.3f} s ({full[key] / full['pack']:.1%})" for key in ("trainer", "audit")]
-            slope = (full["memory"] - small["memory"]) / (full["documents"] - small["documents"])
+            small, full = (contenders(source, strategy, args.max_length) for source in sources)
+            times = quickest(full | {"tenth": small["audit"]}, args.repeats)
+            shares = [f"{times[key]:.3f} s ({times[key] / times['pack']:.1%})" for key in ("trainer", "audit")]
+            memory = peak_memory(full["audit"])
+            slope = (memory - peak_memory(small["audit"])) / (len(sources[1]) - len(sources[0]))
             print(
-                f"| {strategy} | {full['pack']:.3f} s | {' | '.join(shares)} | {full['audit'] / small['audit']:.1f}x "
-                f"| {full['memory'] / 1e6:.1f} MB | {slope:.0f} B |"
+                f"| {strategy} | {times['pack']:.3f} s | {' | '.join(shares)} | {times['audit'] / times['tenth']:.1f}x "
+                f"| {memory / 1e6:.1f} MB | {slope:.0f} B |"
             )
 
 

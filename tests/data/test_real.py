@@ -69,7 +69,7 @@ def test_gsm8k_is_quiet(name, form, packing):
     if tokenizer.chat_template is None:
         tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
     model = kit.causal_lm(vocab_size=len(tokenizer), max_position_embeddings=512)
-    settings = {"max_length": 512, "packing": packing, "max_steps": 1, "per_device_train_batch_size": 1}
+    settings = {"max_length": 320, "packing": packing, "max_steps": 1, "per_device_train_batch_size": 1}
     trainer = kit.make(
         "SFTTrainer", model=model, data=gsm8k(form, 100), init={"processing_class": tokenizer}, **settings
     )
