@@ -167,7 +167,7 @@ def _adopt_signatures(cls: type) -> None:
 def _delegate(cls: type, name: str, theirs: Callable[..., Any]) -> Any:
     @functools.wraps(theirs)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(super(cls, self), name)(*args, **kwargs)  # type: ignore[arg-type]
+        return getattr(super(cls, self), name)(*args, **kwargs)
 
     return method
 

@@ -19,7 +19,7 @@ from .step import tally, verdict
 from .step.guard import StepGuard
 from .step.meter import SKIPPED_STEPS, Meter, Share
 from .step.plan import NoSteps, Plan
-from .upstream import engines, loop, rl
+from .upstream import engines, loop, rl, saving
 from .upstream.seams import Seams
 
 
@@ -43,6 +43,8 @@ class Run:
         context, checkpoint = self._context, self._origin.checkpoint
         with self._seams as seams:
             self._plan = Plan(context, seams, resumed=checkpoint is not None)
+            seams.callback(self._data.stop)
+            saving.mend_optimizer_loading(seams, self._trainer)
             self._resume = None if checkpoint is None else resume.Losses(self._trainer, checkpoint)
             if self._resume:
                 seams.around("load_optimizer", self._resume.load_optimizer)
@@ -155,7 +157,7 @@ class Run:
             [*self._plan.finish(), *(steps.rl.rules.finish(done) if steps.rl and self._stepped else [])]
         )
         if done > self._first_step:
-            return steps.meter.train_loss(train_loss)
+            return steps.meter.train_loss(train_loss, any(each.last for each in steps.tape.records))
         if not steps.tape.records:
             return 0.0
         # The run ended inside its first window: upstream would divide a part of a step's loss by 0.001.

@@ -41,7 +41,7 @@ def test_a_healthy_run_is_bit_identical_and_quiet(kind, caplog):
     (stock, after_stock), (ours, after_ours) = run(True), run(False)
     same_run(stock, ours)
     assert after_stock == after_ours
-    assert stock.args.to_dict() == ours.args.to_dict()
+    assert stock.args.to_dict() | {"logging_dir": 0} == ours.args.to_dict() | {"logging_dir": 0}  # it holds the time
     assert stock.result.training_loss == ours.result.training_loss
     assert [each.code for each in ours.incidents] == ["data_summary"] * (kind == "SFTTrainer")
     assert not [record for record in caplog.records if record.name == "robust_trainer"]

@@ -82,4 +82,4 @@ def _average(group: Any, bucket: Any) -> Any:
     # DDP without a hook multiplies by the reciprocal; torch's ready-made hook divides, which rounds differently.
     gradients = bucket.buffer().mul_(1 / group.size())
     work = dist.all_reduce(gradients, group=group, async_op=True)
-    return work.get_future().then(lambda done: done.value()[0])  # type: ignore[union-attr]
+    return work.get_future().then(lambda done: done.value()[0])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -45,13 +44,18 @@ def foreign_optimizer(trainer: Any) -> list[Incident]:
     return [finding("nothing_trainable", message, cause="optimizer")]
 
 
-@dataclass
 class _Probe:
     """A tensor, and what it looked like at the start."""
 
-    weight: torch.Tensor
-    sparse_use: bool
-    before: torch.Tensor | None = None
+    def __init__(self, weight: torch.Tensor, sparse_use: bool) -> None:
+        self.weight, self.sparse_use = weight, sparse_use
+        self.before = self.look()
+
+    def share_moved(self) -> float:
+        now = self.look()
+        if now is None or self.before is None or now.shape != self.before.shape:
+            return 1.0  # it was replaced or resized
+        return now.ne(self.before.to(now.device)).float().mean().item()
 
     def look(self) -> torch.Tensor | None:
         values = readable(self.weight)
@@ -94,9 +98,8 @@ class Progress:
         weights = self._updated_weights()
         # Most rows of an embedding see no token in a short run, so embeddings count only if nothing else is trained.
         dense = [weight for weight in weights if id(weight) not in embeddings]
-        self._probes = [_Probe(weight, sparse_use=not dense) for weight in dense or weights]
-        for probe in self._probes:
-            probe.before = probe.look()
+        probes = (_Probe(weight, sparse_use=not dense) for weight in dense or weights)
+        self._probes = [probe for probe in probes if probe.before is not None]
 
     def note_step(self, effective: int, rate: float | None) -> list[Incident]:
         """Call after each step on every rank, with the count of updates so far that had a gradient."""
@@ -122,15 +125,9 @@ class Progress:
 
     def _judge(self, effective: int) -> list[Incident]:
         self.settled = True
-        moved = total = 0.0
         probes, self._probes = self._probes, []
-        pairs = [(probe, now) for probe in probes if probe.before is not None and (now := probe.look()) is not None]
-        if pairs := [
-            (probe, now) for probe, now in pairs if probe.before is not None and now.shape == probe.before.shape
-        ]:
-            shares = torch.stack([(now != probe.before).float().mean().to(pairs[0][1].device) for probe, now in pairs])
-            sizes = [probe.weight.numel() for probe, _ in pairs]
-            moved, total = sum(share * size for share, size in zip(shares.tolist(), sizes, strict=True)), sum(sizes)
+        moved = sum(probe.share_moved() * probe.weight.numel() for probe in probes)
+        total = sum(probe.weight.numel() for probe in probes)
         low_precision = any(probe.weight.element_size() == 2 for probe in probes)
         reports = self._context.ranks.gather((moved, total, low_precision))
         moved, total = sum(each[0] for each in reports), sum(each[1] for each in reports)

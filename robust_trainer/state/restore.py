@@ -68,8 +68,9 @@ def _complete_model(model: nn.Module, checkpoint: Path, files: list[Path]) -> li
 
     # `save_pretrained` converts some weights, such as fused experts, and only `from_pretrained` converts them back.
     dtype = max((absent[name].dtype for name in lost), key=lambda each: each.is_floating_point * each.itemsize)
+    model_class: Any = type(model)
     try:
-        loaded, info = type(model).from_pretrained(checkpoint, dtype=dtype, output_loading_info=True)
+        loaded, info = model_class.from_pretrained(checkpoint, dtype=dtype, output_loading_info=True)
     except Exception:
         return lost
     if info["unexpected_keys"] or info["mismatched_keys"]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..context import Context
 from ..incidents import Incident, finding
-from ..upstream import layout
+from ..upstream import layout, saving
 from ..upstream.versions import RESUMES_WITH_OWN_BATCH_SIZE
 from . import stored
 
@@ -130,6 +130,10 @@ class Losses:
                     0
                 ]: f"It holds no {' or '.join(missing)} state, so the optimizer's moments and the learning-rate "
                 "schedule both start over. Keep both files, and save without save_only_model."
+            }
+        if saving.lost_optimizer_state(trainer):
+            return {
+                "optimizer": "The optimizer's state was not loaded, so its moments start over. Use FSDP2 or FULL_STATE_DICT."
             }
         wanted, loaded = (
             self._rates if self._rates[0] is not None else (trainer.args.learning_rate, saved.get("learning_rate"))

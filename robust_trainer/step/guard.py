@@ -148,7 +148,10 @@ class StepGuard:
             outcome = retry(context, self.tape, self._buffers, outcome, measure)
         final = outcome.tally
         window.rewritten |= final is not first
-        self.meter.add_losses(final.own_losses, final.loss, self.finite_share(final))
+        # Older loops carry the short last window of a stream into the next step, and add up the two means.
+        windows = max(1, sum(each.last for each in self.tape.records))
+        self.meter.add_losses(final.own_losses, final.loss, windows * self.finite_share(final))
+        final.loss /= windows
         self.tape.records.clear()
         self.decisions += 1
 

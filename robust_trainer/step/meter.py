@@ -39,7 +39,7 @@ class Window:
 
     Attributes:
         loss: The finite losses, over the share of a step that each stands for.
-        lost_a_loss: Some micro-batch ended without a finite loss, so upstream's mean is not true.
+        distorted: The finite losses do not make up whole steps, so upstream's mean is not true.
         rewritten: Upstream's running sum holds an invented or a superseded loss, and must become `running_sum`.
         running_sum: This rank's losses, added in upstream's order and precision so that the result has its bits.
     """
@@ -48,7 +48,7 @@ class Window:
     bad_gradients: Share = field(default_factory=Share)
     bad_rewards: Share = field(default_factory=Share)
     loss: Share = field(default_factory=Share)
-    lost_a_loss: bool = False
+    distorted: bool = False
     rewritten: bool = False
     running_sum: np.float32 = field(default_factory=np.float32)
 
@@ -66,7 +66,7 @@ class Meter:
         self._filters = filters
         self._last_loss = last_loss
         self._loss = Share()
-        self._lost_a_loss = False
+        self._distorted = False
 
     def add_losses(self, own: list[float], finite_sum: float, finite_share: float) -> None:
         """Takes a step's final losses: this rank's, the finite ones' sum, and the share of the step they make."""
@@ -76,13 +76,13 @@ class Meter:
                 window.running_sum += np.float32(loss)
         window.loss.add(finite_sum, finite_share)
         self._loss.add(finite_sum, finite_share)
-        if finite_share < 1:
-            window.lost_a_loss = window.rewritten = self._lost_a_loss = True
+        if finite_share != 1:
+            window.distorted = window.rewritten = self._distorted = True
 
     def close_window(self, logs: dict[str, float], rewards: bool) -> None:
         """Completes a training log, and starts the next window."""
         window, self.window = self.window, Window()
-        if window.lost_a_loss and self._filters:
+        if window.distorted and self._filters:
             logs["loss"] = window.loss.value(empty=self._last_loss)
         self.window.rewritten = not math.isfinite(window.running_sum)  # upstream's reset, `x -= x`, keeps a NaN
         self._last_loss = logs["loss"]
@@ -91,6 +91,7 @@ class Meter:
         if rewards:
             logs[FRAC_REWARD] = window.bad_rewards.value()
 
-    def train_loss(self, upstream: float) -> float:
-        """The run's mean loss: upstream's while all was finite."""
-        return self._loss.value(empty=self._last_loss) if self._lost_a_loss and self._filters else upstream
+    def train_loss(self, upstream: float, window_left_over: bool) -> float:
+        """The run's mean loss: upstream's, unless that is distorted or includes a window that took no step."""
+        distorted = self._distorted or window_left_over
+        return self._loss.value(empty=self._last_loss) if distorted and self._filters else upstream

@@ -5,6 +5,7 @@ A release that renames one would leave a wrapper that nobody calls, so the train
 
 from __future__ import annotations
 
+from importlib import import_module
 from importlib.metadata import version
 from operator import attrgetter
 from typing import Any
@@ -21,12 +22,17 @@ TRAINER_NAMES = (
     "_load_scaler",
     "_get_output_dir",
     "_train_batch_size",
+    "_set_signature_columns_if_needed",
+    "_signature_columns",
+    "_get_collator_with_removed_columns",
+    "_get_dataloader",
     "accelerator.gradient_state._set_sync_gradients",
     *(["_clip_grad_norm"] if HAS_NORM_METHOD else []),
     *([] if ROTATES_BY_FUNCTION else ["_rotate_checkpoints", "_sorted_checkpoints"]),
 )
 RL_NAMES = (*RL_SEAMS.values(), "_step", "_buffered_inputs", "_metrics", "reward_func_names", "reward_weights")
 SFT_NAMES = ("_prepare_dataset",)
+TRL_NAMES = ("trainer.sft_trainer.pack_dataset", "trainer.sft_trainer.DataCollatorForLanguageModeling")
 MODULE_NAMES = ("trainer.rotate_checkpoints", "trainer_utils.sort_checkpoints") if ROTATES_BY_FUNCTION else ()
 
 
@@ -37,11 +43,13 @@ class UnsupportedRelease(RuntimeError):
 def verify(trainer: Any, ours: tuple[type, ...]) -> None:
     """Raises `UnsupportedRelease` unless upstream provides every name. Overrides in `ours` do not count."""
     names = [*TRAINER_NAMES, *(RL_NAMES if rl.is_rl(trainer) else ())]
-    if rl.derives_from(type(trainer), "SFTTrainer"):
+    is_sft = rl.derives_from(type(trainer), "SFTTrainer")
+    if is_sft:
         names += SFT_NAMES
     theirs = {name for cls in type(trainer).__mro__ if cls not in ours for name in vars(cls)} | vars(trainer).keys()
     missing = [name for name in names if name.partition(".")[0] not in theirs or not _has(trainer, name)]
     missing += [f"transformers.{name}" for name in MODULE_NAMES if not _has(transformers, name)]
+    missing += [f"trl.{name}" for name in TRL_NAMES if is_sft and not _has(import_module("trl"), name)]
     if missing:
         installed = ", ".join(f"{package} {version(package)}" for package in ("transformers", "trl", "accelerate"))
         raise UnsupportedRelease(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
-from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
+from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 SKIP = "Withholding of non-finite updates"
 SKIP_SPIKES = "Withholding of spikes"

@@ -11,7 +11,7 @@ import transformers.trainer
 import transformers.trainer_utils
 
 from .seams import Seams
-from .versions import ROTATES_BY_FUNCTION
+from .versions import LOADS_SHARDED_OPTIMIZER, ROTATES_BY_FUNCTION
 
 
 def run_dir(trainer: Any, trial: Any) -> Path:
@@ -35,6 +35,31 @@ def hide_from_rotation(seams: Seams, trainer: Any, hidden: Callable[[Path], bool
         (transformers.trainer_utils, "sort_checkpoints") if ROTATES_BY_FUNCTION else (trainer, "_sorted_checkpoints")
     )
     seams.wrap(owner, name, lambda call, *args, **kwargs: [at for at in call(*args, **kwargs) if not hidden(Path(at))])
+
+
+def mend_optimizer_loading(seams: Seams, trainer: Any) -> None:
+    """Makes older releases of accelerate really load an FSDP2 optimizer from a sharded checkpoint.
+
+    They ask for the keys of the optimizer's own `state_dict`, which is empty on resume and named otherwise later.
+    """
+    state = trainer.accelerator.state
+    if LOADS_SHARDED_OPTIMIZER or not state.is_fsdp2 or "FULL" in str(state.fsdp_plugin.state_dict_type):
+        return
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    def load(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        optimizer = trainer.optimizer
+        with Seams(trainer) as inner:
+            inner.wrap(optimizer, "state_dict", lambda _: get_optimizer_state_dict(trainer.model, optimizer.optimizer))
+            return call(*args, **kwargs)
+
+    seams.around("load_optimizer", load)
+
+
+def lost_optimizer_state(trainer: Any) -> bool:
+    """Whether FSDP has left the optimizer empty after loading it, as it does with FSDP1's sharded checkpoints."""
+    optimizer = trainer.optimizer
+    return trainer.is_fsdp_enabled and not optimizer.state and "SGD" not in type(optimizer.optimizer).__name__
 
 
 def load_in_place(trainer: Any, checkpoint: Path) -> None:

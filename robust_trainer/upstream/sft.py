@@ -2,6 +2,7 @@
 
 Upstream keeps no handle on the tokenized rows that it packs or truncates. Two pass-through wrappers, in place for the
 length of that one call, note them. Nothing is prepared twice, so the cache holds what stock puts there.
+The truncating wrapper relies on TRL mapping a function called `truncate`; if it is not seen, the audit says so.
 """
 
 from __future__ import annotations
@@ -16,19 +17,6 @@ from functools import wraps
 from typing import Any
 
 from datasets import Dataset
-
-PRIVATE_NAMES = {
-    "trl.SFTTrainer": ("_prepare_dataset",),
-    "trl.trainer.sft_trainer": ("pack_dataset", "DataCollatorForLanguageModeling"),
-    "transformers.Trainer": (
-        "_set_signature_columns_if_needed",
-        "_get_collator_with_removed_columns",
-        "_get_dataloader",
-        "_prepare_inputs",
-    ),
-}
-"""What the data checks use, by owner. Also relied on: the instance attributes `Trainer._signature_columns`,
-`Dataset._indices` and `Dataset._fingerprint`, and that TRL truncates by mapping a function called `truncate`."""
 
 _PARAMETERS = ("dataset", "processing_class", "args", "packing", "formatting_func", "dataset_name")
 _PATCHING = threading.RLock()

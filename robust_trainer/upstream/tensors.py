@@ -16,7 +16,8 @@ _WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_mod
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The shard that this rank holds."""
     if isinstance(tensor, DTensor):
-        return tensor.detach().to_local()
+        with torch.no_grad():
+            return tensor.to_local()
     shard = getattr(tensor, "ds_tensor", None)
     return tensor if shard is None else shard
 

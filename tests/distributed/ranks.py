@@ -1,6 +1,7 @@
 """Real two-rank jobs on loopback, under any engine."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import socket
@@ -13,6 +14,8 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DistributedType
+from torch.distributed.fsdp import FSDPModule, FullStateDictConfig, FullyShardedDataParallel
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from robust_trainer.upstream.tensors import local
 from robust_trainer.upstream.versions import TRANSFORMERS_5
@@ -24,6 +27,14 @@ ENGINES = ["ddp", *FSDP, *ZERO]
 TIME_OUT = 120
 
 
+@functools.cache
+def preload():
+    import deepspeed  # noqa: F401
+
+    kit.make("GRPOTrainer", output_dir="preload", max_steps=1).train()
+    gc.freeze()
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -33,6 +44,7 @@ def free_port():
 def launch(job):
     """Runs `job(rank)` in two processes, forked to spare them the imports. Returns their exit codes."""
     port = free_port()
+    preload()
 
     def main(rank):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
@@ -82,6 +94,7 @@ def rank():
 
 
 def reset():
+    unset_hf_deepspeed_config()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_"))]:
@@ -95,10 +108,8 @@ def make(engine, kind="Trainer", *, deepspeed=None, **settings):
     settings |= {"ddp_backend": "gloo"}
     if engine in ZERO:
         from deepspeed.ops import __compatible_ops__
-        from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
         __compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for minutes
-        unset_hf_deepspeed_config()
         settings.setdefault("model", kit.causal_lm())
         settings["deepspeed"] = {
             "train_micro_batch_size_per_gpu": "auto",
@@ -127,6 +138,7 @@ def make(engine, kind="Trainer", *, deepspeed=None, **settings):
             PartialState().distributed_type = DistributedType.FSDP
 
     AcceleratorState.__init__ = keep_fsdp
+    FullStateDictConfig.offload_to_cpu = property(lambda _: False, lambda *_: None)  # FSDP1 on a CPU crashes on it
     os.environ["FSDP_VERSION"] = engine[-1]
     config = {"version": int(engine[-1]), "sync_module_states": False, "cpu_ram_efficient_loading": False}
     try:
@@ -140,13 +152,12 @@ def trained(engine, *args, resume=None, callbacks=(), **settings):
     for callback in callbacks:
         trainer.add_callback(callback)
     trainer.result = trainer.train(resume_from_checkpoint=resume)
+    unset_hf_deepspeed_config()  # or ZeRO-3 would shard the next model while it is built
     assert active_engine(trainer) == engine
     return trainer
 
 
 def active_engine(trainer):
-    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-
     model = trainer.model_wrapped
     if type(model).__name__ == "DeepSpeedEngine":
         return f"zero{int(model.zero_optimization_stage())}"

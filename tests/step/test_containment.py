@@ -182,7 +182,9 @@ def test_a_layerwise_optimizer_says_that_it_cannot_skip():
         optimizers = {weight: torch.optim.SGD([weight], lr=0.1) for weight in model.parameters()}
         for weight in optimizers:
             weight.register_post_accumulate_grad_hook(lambda w: (optimizers[w].step(), optimizers[w].zero_grad())[1])
-        return kit.make(model=model, init={"optimizers": (LayerWiseDummyOptimizer(optimizers), None)}, **settings)
+        dummy = LayerWiseDummyOptimizer(optimizers)
+        schedule = torch.optim.lr_scheduler.ConstantLR(dummy)
+        return kit.make(model=model, init={"optimizers": (dummy, schedule)}, **settings)
 
     healthy = layerwise(max_steps=25)
     healthy.train()

@@ -4,26 +4,14 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from robust_trainer.state import weights
 from robust_trainer.upstream.versions import HAS_NORM_METHOD
 from tests import kit
+from tests.counters import Syncs
 from tests.faults import On
-
-READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "cpu", "numpy", "nonzero", "equal"}
-
-
-class Syncs(TorchFunctionMode):
-    """Counts the calls that would make the host wait for a device."""
-
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += func.__name__ in READS
-        return func(*args, **(kwargs or {}))
 
 
 class Operations(TorchDispatchMode):

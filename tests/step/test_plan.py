@@ -5,7 +5,7 @@ import torch
 
 from robust_trainer import TrainingFault
 from tests import kit
-from tests.faults import On, logged, same_run, stop_at, stream, trained
+from tests.faults import On, logged, stop_at, stream, trained
 
 UNTRAINED_LOSS = pytest.approx(math.log(64), rel=0.2)
 WINDOW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 32}
@@ -43,13 +43,13 @@ def test_a_short_stream_trains_like_the_same_rows_in_a_table():
     torch.testing.assert_close(kit.weights(streamed), kit.weights(sized))
 
 
-def test_a_stream_that_fills_a_window_is_left_to_stock():
-    same_run(
-        *(
-            trained(stock=stock, data=stream(kit.dataset("Trainer", 37)), max_steps=3, **WINDOW)
-            for stock in (True, False)
-        )
-    )
+def test_a_stream_that_fills_a_window_takes_stocks_steps_and_logs_true_losses():
+    data = stream(kit.dataset("Trainer", 37))
+    stock, ours = (trained(stock=stock, data=data, max_steps=3, **WINDOW) for stock in (True, False))
+    assert kit.same(kit.weights(stock), kit.weights(ours))
+    assert logged(ours, "grad_norm") == logged(stock, "grad_norm")
+    assert logged(ours, "loss") == [UNTRAINED_LOSS] * 3
+    assert trained(data=Once(37), max_steps=3, **WINDOW).result.training_loss == UNTRAINED_LOSS
 
 
 STARVED = {

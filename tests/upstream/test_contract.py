@@ -15,6 +15,8 @@ def test_the_private_names_that_the_guard_relies_on():
     version_specific = {"_get_grad_norm", "_clip_grad_norm", "_rotate_checkpoints", "_sorted_checkpoints"}
     assert set(ON_THE_CLASS) - version_specific == {
         "_determine_best_metric",
+        "_get_collator_with_removed_columns",
+        "_get_dataloader",
         "_get_output_dir",
         "_inner_training_loop",
         "_load_best_model",
@@ -25,6 +27,7 @@ def test_the_private_names_that_the_guard_relies_on():
         "_prepare_inputs",
         "_save",
         "_save_checkpoint",
+        "_set_signature_columns_if_needed",
     }
     trainer = trained("SFTTrainer")
     assert "_total_train_tokens" in rl.running_values(trainer)
