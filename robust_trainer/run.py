@@ -105,7 +105,7 @@ class Run:
         if context.steps_done > self._first_step and not steps.decisions:
             context.journal.record(unguarded(self._trainer, "its loop takes steps that the guard does not see"))
         if steps.meter.window.rewritten:
-            running_loss.fill_(float(steps.meter.window.running_sum))
+            running_loss.fill_(steps.meter.window.running_sum.value)
 
         self._in_step_end = True
         try:

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..randomness import undisturbed
+
 
 def detached(owner: Any) -> Any:
     """A shallow copy of a collator or dataset, on which counters and lazily made generators come and go."""
@@ -41,11 +43,7 @@ def generators_kept(device: torch.device, *owners: Any) -> Iterator[None]:
     for _ in range(3):
         reachable |= {id(each): each for owner in list(reachable.values()) for each in _held_by(owner)}
     with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if device.type != "cpu":
-            undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        undo.enter_context(undisturbed(device))
         for each in reachable.values():
             if isinstance(each, random.Random) and not isinstance(each, random.SystemRandom):
                 undo.callback(each.setstate, each.getstate())

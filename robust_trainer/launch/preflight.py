@@ -79,13 +79,13 @@ def _summary(incidents: Sequence[Incident], dataset: Any) -> str:
 
 def _render(batch: Any, trainer: Any) -> str:
     from ..data.batches import render_batch, rows_of
-    from ..upstream import layouts
+    from ..upstream import batch_formats
 
     try:
-        if (prompts := layouts.prompts(batch)) is not None:
+        if (prompts := batch_formats.prompts(batch)) is not None:
             lines = dict.fromkeys(f"prompt: {printable(str(prompt))}" for prompt in prompts)
             return "\n".join([*lines, "The completions are generated in training."])
-        parts = layouts.labelled(batch)
+        parts = batch_formats.labelled(batch)
         text = "\n".join(render_batch(part, trainer.processing_class) for part in parts)
         if isinstance(batch, Mapping) and rows_of(parts[0]) is None:
             shapes = (f"{name} {list(value.shape)}" for name, value in batch.items() if hasattr(value, "shape"))

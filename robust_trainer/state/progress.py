@@ -57,12 +57,13 @@ class _Probe:
             return 1.0  # it was replaced or resized
         return now.ne(self.before.to(now.device)).float().mean().item()
 
+    @torch.no_grad()
     def look(self) -> torch.Tensor | None:
         values = readable(self.weight)
         if values is None:
             return None
         if self.sparse_use:  # a sample could miss the few rows in use, so take a checksum of the bits
-            bits = values.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
+            bits = values.detach().view({2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
             return bits.sum(dtype=bits.dtype).reshape(1)
         count = min(_SAMPLED, values.numel())
         stride = values.numel() // count

@@ -133,7 +133,7 @@ class Losses:
             }
         if saving.lost_optimizer_state(trainer):
             return {
-                "optimizer": "The optimizer's state was not loaded, so its moments start over. Use FSDP2 or FULL_STATE_DICT."
+                "optimizer": "The optimizer was not loaded, so its moments start over. Use FSDP2 or FULL_STATE_DICT."
             }
         wanted, loaded = (
             self._rates if self._rates[0] is not None else (trainer.args.learning_rate, saved.get("learning_rate"))

@@ -23,6 +23,7 @@ class Count(NamedTuple):
     inf: float = 0
 
 
+@torch.no_grad()
 def scan(tensors: Mapping[str, torch.Tensor], known: Mapping[str, Count]) -> dict[str, Count]:
     """The tensors that hold non-finite values. Those that are `known` to are counted without costing a second sync."""
     values = {name: plain for name, tensor in tensors.items() if (plain := readable(tensor)) is not None}

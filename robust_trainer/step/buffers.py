@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from ..upstream.tensors import edit_count, saved_buffers
+from ..upstream.tensors import edit_counts, saved_buffers
 
 _LARGEST = 1 << 20  # elements; larger buffers are tables and quantized weights, not statistics
 
@@ -20,11 +20,11 @@ class RunningBuffers:
     def __init__(self, model: nn.Module) -> None:
         self._places = [
             (module, name)
-            for _, module, name in saved_buffers(model)
+            for module, name in saved_buffers(model)
             if _is_norm(module) or (getattr(module, name).is_floating_point() and _is_small(getattr(module, name)))
         ]
         self._copies: list[torch.Tensor] = []
-        self._first_seen: list[tuple[torch.Tensor, int]] | None = None
+        self._first_seen: list[tuple[torch.Tensor, list[int]]] | None = None
         self._settled = False
 
     def save(self) -> None:
@@ -54,14 +54,14 @@ class RunningBuffers:
 
     def _settle(self) -> None:
         if self._first_seen is None:
-            self._first_seen = [(each, edit_count(each)) for each in self._live()]
+            self._first_seen = [(each, edit_counts([each])) for each in self._live()]
             return
         self._places = [
             place
             for place, live, copy, (first, edits) in zip(
                 self._places, self._live(), self._copies, self._first_seen, strict=True
             )
-            if _is_norm(place[0]) or live is not first or edit_count(live) != edits or not live.equal(copy)
+            if _is_norm(place[0]) or live is not first or edit_counts([live]) != edits or not live.equal(copy)
         ]
         self._copies, self._first_seen, self._settled = [], None, True
 

@@ -215,7 +215,7 @@ class StepGuard:
         num_items = records[0].num_items
         weights = [
             loop.loss_weight(self._trainer, each, num_items)
-            for each in [*(r.batch.inputs for r in records), *(unseen or [])]
+            for each in [*(each.batch.fresh() for each in records), *(unseen or [])]
         ]
         finite = sum(weight for weight, loss in zip(weights, seen.own_losses, strict=False) if math.isfinite(loss))
         sums = self._context.ranks.gather((finite, sum(weights)))

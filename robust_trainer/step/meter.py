@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
+from ctypes import c_float
 from dataclasses import dataclass, field
-
-import numpy as np
 
 FRAC_LOSS = "frac_non_finite_loss"
 FRAC_GRAD = "frac_non_finite_grad"
@@ -50,7 +49,7 @@ class Window:
     loss: Share = field(default_factory=Share)
     distorted: bool = False
     rewritten: bool = False
-    running_sum: np.float32 = field(default_factory=np.float32)
+    running_sum: c_float = field(default_factory=c_float)
 
 
 class Meter:
@@ -73,7 +72,7 @@ class Meter:
         window = self.window
         for loss in own:
             if math.isfinite(loss) or not self._filters:
-                window.running_sum += np.float32(loss)
+                window.running_sum.value += loss
         window.loss.add(finite_sum, finite_share)
         self._loss.add(finite_sum, finite_share)
         if finite_share != 1:
@@ -84,7 +83,7 @@ class Meter:
         window, self.window = self.window, Window()
         if window.distorted and self._filters:
             logs["loss"] = window.loss.value(empty=self._last_loss)
-        self.window.rewritten = not math.isfinite(window.running_sum)  # upstream's reset, `x -= x`, keeps a NaN
+        self.window.rewritten = not math.isfinite(window.running_sum.value)  # upstream's reset, `x -= x`, keeps a NaN
         self._last_loss = logs["loss"]
         logs[FRAC_LOSS] = window.bad_losses.value()
         logs[FRAC_GRAD] = window.bad_gradients.value()

@@ -7,36 +7,42 @@ which the tensors' edit counts reveal.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections import UserDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ..randomness import RandomState
+from ..randomness import Generators, RandomState
 from ..upstream import loop, optimizer, rl
-from ..upstream.tensors import edit_count
+from ..upstream.tensors import edit_counts
 
 
 class _Batch:
-    """A batch as it was handed over. Steps pop and add keys, so each use gets a mapping of its own."""
+    """A batch as it was handed over. Steps pop and add keys, so its entries are noted apart from their mapping."""
 
-    __slots__ = ("_edits", "inputs")
+    __slots__ = ("_edits", "_entries", "_inputs")
 
     def __init__(self, inputs: Any) -> None:
-        self.inputs = _shallow(inputs)
-        values = inputs.values() if isinstance(inputs, Mapping) else ()
-        self._edits = [(value, edit_count(value)) for value in values if isinstance(value, torch.Tensor)]
+        self._inputs = inputs
+        entries = inputs.data if isinstance(inputs, UserDict) else inputs
+        self._entries = dict(entries) if isinstance(entries, dict) else {}
+        self._edits = edit_counts(self._entries.values())
 
     def fresh(self) -> Any:
-        return _shallow(self.inputs)
+        if not self._entries:
+            return self._inputs
+        inputs = copy.copy(self._inputs)
+        if isinstance(inputs, UserDict):
+            inputs.data = dict(self._entries)
+        else:
+            inputs.clear()
+            inputs.update(self._entries)
+        return inputs
 
     def intact(self) -> bool:
-        return all(edit_count(tensor) == count for tensor, count in self._edits)
-
-
-def _shallow(inputs: Any) -> Any:
-    return copy.copy(inputs) if isinstance(inputs, Mapping) else inputs
+        return edit_counts(self._entries.values()) == self._edits
 
 
 @dataclass(slots=True)
@@ -67,7 +73,7 @@ class MicroBatch:
     @property
     def seen(self) -> Any:
         """The batch that reached the loss."""
-        return (self.prepared[0][0] if self.prepared else self.batch).inputs
+        return (self.prepared[0][0] if self.prepared else self.batch).fresh()
 
 
 class Tape:
@@ -78,12 +84,7 @@ class Tape:
         self.busy = False
         self._recording = False
         self._trainer = trainer
-        self._for_replay = for_replay
-        self._devices = list(
-            {trainer.args.device, *(each.device for each in trainer.model.parameters() if not each.is_meta)}
-        )
-        if trainer.args.n_gpu > 1:
-            self._devices = [torch.device(trainer.args.device.type, index) for index in range(trainer.args.n_gpu)]
+        self._generators = Generators(_devices(trainer)) if for_replay else None
         self._running: dict[str, Any] = {}
         self._playback: list[tuple[_Batch, RandomState]] | None = None
         self._obstacle: str | None = None
@@ -92,7 +93,7 @@ class Tape:
         """Runs one micro-batch, and keeps it."""
         if not self.records:
             self._running, self._obstacle = rl.running_values(self._trainer), None
-        random = RandomState(self._devices) if self._for_replay else None
+        random = self._generators and self._generators.state()
         record = MicroBatch(
             step, model, _Batch(inputs), args, kwargs, loop.accumulation_state(self._trainer), last, random
         )
@@ -118,7 +119,8 @@ class Tape:
             inputs = call(*args, **kwargs)
         finally:
             self._recording = True
-        self.records[-1].prepared.append((_Batch(inputs), RandomState(self._devices)))
+        assert self._generators is not None
+        self.records[-1].prepared.append((_Batch(inputs), self._generators.state()))
         return inputs
 
     def spoil(self, reason: str) -> None:
@@ -134,7 +136,8 @@ class Tape:
 
     def play(self, before_each: Callable[[int], None], judge: Callable[[list[Any]], bool]) -> bool:
         """Computes the gradients again. `judge` gets the losses, and says whether this attempt replaces the first."""
-        trainer, afterwards = self._trainer, RandomState(self._devices)
+        assert self._generators is not None
+        trainer, afterwards = self._trainer, self._generators.state()
         optimizer.forget_gradients(trainer)
         losses = []
         self.busy = True
@@ -154,6 +157,14 @@ class Tape:
             self.busy, self._playback = False, None
             afterwards.restore()
             loop.reenter_accumulation(trainer, None, self.records[-1].accumulation, last=True)
+
+
+def _devices(trainer: Any) -> list[torch.device]:
+    """Those that this process computes on."""
+    own = trainer.args.device
+    if trainer.args.n_gpu > 1:
+        return [torch.device(own.type, index) for index in range(trainer.args.n_gpu)]
+    return list({own, *(weight.device for weight in trainer.model.parameters() if not weight.is_meta)})
 
 
 def _detached(loss: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -26,9 +26,11 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
     """This rank's values as plain floats, without a copy; `None` for integer, quantized, empty and meta tensors."""
     if getattr(tensor, "quant_state", None) is not None:  # bitsandbytes may store packed bits in a float dtype
         return None
-    values = local(tensor).detach()
-    plain = type(values) is torch.Tensor and values.dtype in _FLOATS and values.layout is torch.strided
-    return values if plain and not values.is_meta and values.numel() else None
+    values = local(tensor)
+    plain = type(values) in (nn.Parameter, torch.Tensor) or type(values := values.detach()) is torch.Tensor
+    if plain and values.dtype in _FLOATS and values.layout is torch.strided and not values.is_meta and values.numel():
+        return values
+    return None
 
 
 def plain_name(name: str) -> str:
@@ -46,20 +48,24 @@ def is_compiled(model: nn.Module) -> bool:
     return any("_orig_mod" in each._modules or each._compiled_call_impl is not None for each in model.modules())
 
 
-def saved_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """The full name, the owner and the attribute name of each buffer that belongs in a checkpoint."""
-    for prefix, module in model.named_modules():
+def saved_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The owner and the name of each buffer that belongs in a checkpoint."""
+    for module in model.modules():
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
-                yield f"{prefix}.{name}".lstrip("."), module, name
+                yield module, name
 
 
 def named_weights(model: nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and the saved buffers. Unlike `state_dict`, this gathers nothing and runs no hook."""
-    buffers = [(full, getattr(module, name)) for full, module, name in saved_buffers(model)]
-    return {plain_name(name): tensor for name, tensor in [*model.named_parameters(), *buffers]}
+    found: dict[int, tuple[str, torch.Tensor]] = {}  # by identity, so that tied weights appear once
+    for prefix, module in model.named_modules():
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                found.setdefault(id(tensor), (plain_name(f"{prefix}.{name}" if prefix else name), tensor))
+    return dict(found.values())
 
 
-def edit_count(tensor: torch.Tensor) -> int:
-    """How often the tensor was changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
+def edit_counts(values: Iterable[object]) -> list[int]:
+    """How often each tensor among `values` was changed in place."""
+    return [each._version for each in values if isinstance(each, torch.Tensor) and not each.is_inference()]

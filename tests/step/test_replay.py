@@ -65,6 +65,19 @@ def test_every_generator_and_the_running_statistics_are_rewound():
     same_run(run(set()), run({1, 3}))
 
 
+@pytest.mark.parametrize("draws", [{2: 1, 3: 1, 4: 1}, {3: 2}, {1: 1, 3: 1}])
+def test_numpy_is_rewound_whenever_its_first_draw_comes(draws):
+    def run(steps):
+        class Noisy(poisoned("Trainer", steps, once=True)):
+            def compute_loss(self, *args, **kwargs):
+                noise = np.random.normal(size=draws.get(self.state.global_step + 1, 0)).sum()
+                return super().compute_loss(*args, **kwargs) * (3 + noise)
+
+        return trained(cls=Noisy)
+
+    same_run(run(set()), run({2, 3}))
+
+
 def test_a_loss_that_pops_its_labels_is_replayed():
     same_run(
         *(trained(cls=poisoned("Trainer", steps, once=True), label_smoothing_factor=0.1) for steps in (set(), {2}))
