@@ -1,0 +1,48 @@
+import pytest
+
+from benchmarks.catalogue import FAULTS, HEALTHY
+from benchmarks.catalogue.cases import OURS, STOCK, Healthy
+from benchmarks.catalogue.observe import Seen, observe
+from benchmarks.faults import judge
+
+pytestmark = pytest.mark.stackless
+CASES = {case.title: case for case in [*FAULTS, *HEALTHY]}
+
+
+def test_the_catalogue_has_its_size_and_no_case_twice():
+    assert len(FAULTS) >= 40 and len(HEALTHY) >= 15
+    assert len(CASES) == len({case.run for case in CASES.values()}) == len(FAULTS) + len(HEALTHY)
+
+
+@pytest.mark.parametrize(
+    ("title", "stock", "ours"),
+    [
+        ("It holds NaN weights", ("missed", ""), ("contained", "")),
+        ("No row ends with EOS", ("missed", ""), ("named", "")),
+        ("Resuming into a model with fewer layers", ("named", ""), ("named", "")),
+        ("Stopped and resumed", ("quiet", ""), ("quiet", "")),
+    ],
+)
+def test_real_runs_are_judged_by_their_outcome(title, stock, ours):
+    case = CASES[title]
+    seen = [observe(case, subject) for subject in (STOCK, OURS)]
+    assert [judge(case, each, seen[0]) for each in seen] == [stock, ours]
+
+
+def test_a_warning_counts_only_if_it_points_at_the_fault():
+    case = CASES["NaN loss on one batch"]
+    assert judge(case, Seen(["the gradient is nan"]), Seen()) == ("named", "")
+    assert judge(case, Seen(["more information on inference"]), Seen()) == ("missed", "")
+
+
+@pytest.mark.parametrize(
+    ("seen", "outcome"),
+    [(Seen(["2 workers"]), "quiet"), (Seen(["drift"]), "false alarm"), (Seen(error="KeyError: 0"), "false alarm")],
+)
+def test_a_healthy_run_may_say_only_what_stock_says(seen, outcome):
+    assert judge(HEALTHY[0], seen, Seen(["16 workers"]))[0] == outcome
+
+
+def test_a_printed_alarm_is_a_warning_and_an_all_clear_is_none():
+    lines = ["No failures detected", "Rollbacks: 0", "{'loss': 'nan'}", "Rolled back to step 40"]
+    assert observe(Healthy("prints", lambda _: print(*lines, sep="\n")), STOCK).warnings == lines[-1:]
