@@ -27,6 +27,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from transformers import TrainingArguments as TrainingArguments
+    from trl.scripts.utils import TrlParser as TrlParser
+    from trl.trainer.dpo_config import DPOConfig as DPOConfig
+    from trl.trainer.grpo_config import GRPOConfig as GRPOConfig
+    from trl.trainer.rloo_config import RLOOConfig as RLOOConfig
+    from trl.trainer.sft_config import SFTConfig as SFTConfig
+
     from .data.packing import audit_packing
     from .mixin import GuardMixin
     from .trainers import DPOTrainer as DPOTrainer

@@ -77,17 +77,20 @@ class TrainingFault(RuntimeError):
     """Raised for an incident of severity error, which `incident` holds."""
 
     def __init__(self, incident: Incident) -> None:
-        super().__init__(incident)
+        super().__init__(str(incident))  # accelerate searches the first argument for "out of memory"
         self.incident = incident
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.incident,)
 
-class _InvalidSetup(TrainingFault, ValueError):
+
+class SetupFault(TrainingFault, ValueError):
     """A `TrainingFault` for a mistake that stock answers with `ValueError`."""
 
 
 def fault(incident: Incident) -> TrainingFault:
     """The exception to raise for `incident`."""
-    return (_InvalidSetup if incident.code in _VALUE_ERRORS else TrainingFault)(incident)
+    return (SetupFault if incident.code in _VALUE_ERRORS else TrainingFault)(incident)
 
 
 def finding(code: str, message: str, *, severity: Severity | None = None, step: int = 0, **details: Any) -> Incident:

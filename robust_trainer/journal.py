@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from .config import GuardConfig
-from .incidents import INCIDENTS_FILE, INCIDENTS_FORMAT, Incident, Severity, fault, printable
+from .incidents import INCIDENTS_FILE, INCIDENTS_FORMAT, Incident, Severity, TrainingFault, fault, printable
 
 logger = logging.getLogger("robust_trainer")
 KEPT = 100
@@ -77,7 +77,7 @@ class Journal:
         for finding in {(each.code, each.message): each for each in findings}.values():
             try:
                 self.record(finding)
-            except RuntimeError as error:
+            except TrainingFault as error:
                 errors.append(error)
         if errors:
             raise errors[0]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import session
+import transformers.trainer
+
+from . import session, signatures
 from .config import GuardConfig
 from .context import Context
 from .data.guard import DataGuard
@@ -15,8 +16,7 @@ from .incidents import Incident
 from .state.watch import WeightWatch
 from .step import evaluation
 from .step.meter import is_guard_key
-from .upstream import contract, empty, rl
-from .upstream.seams import Seams
+from .upstream import contract, empty, loop, rl
 
 
 class GuardMixin:
@@ -70,13 +70,17 @@ class GuardMixin:
                 super().__init__(*args, **kwargs)
                 return
             empty.construct(self, super().__init__, args, kwargs)
+            if loop.has_own_loop(type(self)):
+                return
             contract.verify(
                 self, ours=tuple(cls for cls in type(self).__mro__ if cls.__module__.startswith(__package__))
             )
 
         def __init_subclass__(cls, **kwargs):
             super().__init_subclass__(**kwargs)
-            _adopt_signatures(cls)
+            if transformers.trainer.Trainer in cls.__mro__[: cls.__mro__.index(GuardMixin)]:
+                raise TypeError(f"GuardMixin guards the bases after it. Write `class {cls.__name__}(GuardMixin, ...)`.")
+            signatures.adopt(cls, GuardMixin)
 
         def train(self, *args, **kwargs):
             if not self.guard.enabled or self._guard_session is not None:
@@ -88,11 +92,11 @@ class GuardMixin:
                 self._guard_run, self._guard_session = self._guard_session.context.journal.run, None
 
         def _inner_training_loop(self, *args, **kwargs):
-            loop = functools.partial(super()._inner_training_loop, *args, **kwargs)
+            upstream = functools.partial(super()._inner_training_loop, *args, **kwargs)
             if not self.guard.enabled:
-                return loop()
+                return upstream()
             active = self._guard_session or session.Session(self, self._data_guard, self._guard_watch)
-            return active.loop(loop, kwargs.get("trial"))
+            return active.loop(upstream, kwargs.get("trial"))
 
         def _prepare_dataset(self, dataset, *args, **kwargs):
             prepare = super()._prepare_dataset
@@ -103,17 +107,17 @@ class GuardMixin:
             return self._data_guard.prepare(prepare, dataset, *args, **kwargs)
 
         def evaluation_loop(self, *args, **kwargs):
-            loop = functools.partial(super().evaluation_loop, *args, **kwargs)
+            upstream = functools.partial(super().evaluation_loop, *args, **kwargs)
             if not self.guard.enabled:
-                return loop()
+                return upstream()
             prefix = args[4] if len(args) > 4 else kwargs.get("metric_key_prefix", "eval")
-            return evaluation.evaluate(self._guard_context(), loop, prefix)
+            return evaluation.evaluate(self._guard_context(), upstream, prefix)
 
         def save_model(self, *args, **kwargs):
             save = functools.partial(super().save_model, *args, **kwargs)
             if not self.guard.enabled or self._guard_watch.vouched:
                 return save()
-            return _save_if_finite(self._guard_context(), self._guard_watch, save)
+            return self._guard_watch.save_if_finite(self._guard_context(), save)
 
         @property
         def compute_objective(self):
@@ -128,50 +132,3 @@ class GuardMixin:
 
 def _without_guard_keys(objective: Callable[[dict[str, float]], Any], metrics: dict[str, float]) -> Any:
     return objective({key: value for key, value in metrics.items() if not is_guard_key(key)})
-
-
-def _save_if_finite(context: Context, watch: WeightWatch, save: Callable[[], Any]) -> Any:
-    """Users call `save_model` on one rank, so nothing here may wait for the others."""
-
-    def write(call: Callable[..., Any], output_dir: Any = None, state_dict: Any = None) -> Any:
-        if incident := watch.scan_alone(context, state_dict):
-            return context.journal.record(incident)
-        return call(output_dir, state_dict=state_dict)
-
-    if context.engine.sharded:  # all ranks must first get through upstream's gathering of the weights
-        with Seams(context.trainer) as seams:
-            seams.around("write_model", write)
-            return save()
-    incident = watch.scan_alone(context)
-    return save() if incident is None else context.journal.record(incident)
-
-
-def _adopt_signatures(cls: type) -> None:
-    """Gives the class that joins the mixin to a trainer that trainer's signatures and docstrings."""
-    if any(
-        "_inner_training_loop" in vars(base) and not issubclass(base, GuardMixin)
-        for base in cls.__mro__[: cls.__mro__.index(GuardMixin)]
-    ):
-        raise TypeError(f"GuardMixin guards only the bases after it. Write `class {cls.__name__}(GuardMixin, ...)`.")
-    following = cls.__mro__[cls.__mro__.index(GuardMixin) + 1 :]
-    for name in ("__init__", "train", "evaluation_loop", "save_model"):
-        theirs = next((vars(base)[name] for base in following[:-1] if name in vars(base)), None)
-        if theirs is None or getattr(cls, name) is not getattr(GuardMixin, name):
-            continue
-        method = _delegate(cls, name, theirs)
-        if name == "__init__":
-            method.__signature__ = _with_guard(inspect.signature(theirs))
-        setattr(cls, name, method)
-
-
-def _delegate(cls: type, name: str, theirs: Callable[..., Any]) -> Any:
-    @functools.wraps(theirs)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(super(cls, self), name)(*args, **kwargs)
-
-    return method
-
-
-def _with_guard(signature: inspect.Signature) -> inspect.Signature:
-    guard = inspect.Parameter("guard", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=GuardConfig | None)
-    return signature.replace(parameters=sorted([*signature.parameters.values(), guard], key=lambda each: each.kind))

@@ -48,7 +48,7 @@ class Generators:
 
 
 def _twister() -> bytes | None:
-    source = np.random.get_bit_generator()
+    source = np.random.mtrand.get_bit_generator()
     return ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES) if type(source) is np.random.MT19937 else None
 
 

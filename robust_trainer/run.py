@@ -19,7 +19,7 @@ from .step import tally, verdict
 from .step.guard import StepGuard
 from .step.meter import SKIPPED_STEPS, Meter, Share
 from .step.plan import NoSteps, Plan
-from .upstream import engines, loop, rl, saving
+from .upstream import engines, loop, saving
 from .upstream.seams import Seams
 
 
@@ -107,37 +107,33 @@ class Run:
         if steps.meter.window.rewritten:
             running_loss.fill_(steps.meter.window.running_sum.value)
 
+        # What is wrong is logged before it can end the run, and answered before the step is evaluated or saved.
+        troubles = [each for each in (steps.suspect and self._watch.scan(context), steps.trouble) if each]
+        steps.suspect, steps.trouble = False, None
         self._in_step_end = True
         try:
-            if steps.suspect or steps.trouble:
-                # The step is logged before it can end the run, and answered before it is evaluated or saved.
+            if troubles:
                 wanted = control.should_evaluate, control.should_save
                 control.should_evaluate = control.should_save = False
                 call(running_loss, *args, **kwargs)
                 control = self._trainer.control
                 control.should_evaluate |= wanted[0]
                 control.should_save |= wanted[1]
-                self._answer_step()
-            context.journal.record_all(self._state.progress.note_step(steps.effective, kwargs.get("learning_rate")))
+                for trouble in troubles:
+                    if self._state.answer(trouble):
+                        break
+            if findings := self._state.progress.note_step(steps.effective, kwargs.get("learning_rate")):
+                context.journal.record_all(findings)
             call(running_loss, *args, **kwargs)
         finally:
             self._in_step_end = False
-
-    def _answer_step(self) -> None:
-        steps = self._steps
-        if steps.suspect:
-            steps.suspect = False
-            self._state.scan()
-        if steps.trouble:
-            trouble, steps.trouble = steps.trouble, None
-            self._state.answer(trouble)
 
     def _log(self, call: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         final = loop.is_final_log(logs) and self._train_loss is None
         if final:
             self._train_loss = logs["train_loss"] = self._finish(logs["train_loss"])
         elif self._in_step_end and "loss" in logs and self._trainer.control.should_log:
-            self._steps.meter.close_window(logs, rewards=rl.is_rl(self._trainer))
+            self._steps.meter.close_window(logs, rewards=self._steps.rl is not None)
         if final or self._steps.skips.total:
             logs[SKIPPED_STEPS] = self._steps.skips.total
         return call(logs, *args, **kwargs)

@@ -1,8 +1,10 @@
+import gc
 import inspect
 import pickle
 import random
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import trl
 
 import robust_trainer
 from robust_trainer import GuardConfig, GuardMixin, TrainingFault
+from robust_trainer.upstream.versions import TRANSFORMERS_5
 from tests import kit
 from tests.faults import finite, logged, lora, poisoned, same_run, trained
 
@@ -182,3 +185,72 @@ def test_check_reports_without_raising_recording_or_moving_a_generator():
     assert generators() == expected
     assert trainer.incidents == []
     assert kit.make().check() == []
+
+
+@pytest.mark.skipif(TRANSFORMERS_5, reason="trl no longer exports PPOTrainer")
+def test_ppo_trains_and_warns_that_it_is_unguarded():
+    config = kit.causal_lm().config
+    config.num_labels = 1
+    scorers = {
+        name: transformers.AutoModelForSequenceClassification.from_config(config)
+        for name in ("reward_model", "value_model")
+    }
+    args = trl.PPOConfig(
+        "out",
+        total_episodes=4,
+        per_device_train_batch_size=4,
+        response_length=3,
+        num_sample_generations=0,
+        bf16=False,
+        use_cpu=True,
+        report_to="none",
+    )
+    data = kit.dataset("Trainer").remove_columns("labels")
+    trainer = robust_trainer.PPOTrainer(
+        args, kit.tokenizer(), kit.causal_lm(), kit.causal_lm(), train_dataset=data, eval_dataset=data, **scorers
+    )
+    trainer.train()
+    assert trainer.state.global_step == 1
+    assert [(each.severity, "unguarded" in each.message) for each in trainer.incidents] == [("warning", True)]
+
+
+def test_a_fault_passes_through_the_search_for_a_batch_size():
+    with pytest.raises(TrainingFault):
+        trained(cls=poisoned("Trainer", {2}), guard={"on_non_finite": "raise"}, auto_find_batch_size=True)
+
+
+def test_a_healthy_run_calls_each_override_as_often_as_stock():
+    def calls(stock):
+        seen = []
+
+        def noting(name):
+            return lambda self, *args, **kwargs: (seen.append(name), getattr(base, name)(self, *args, **kwargs))[1]
+
+        base = kit.trainer_class("Trainer", stock)
+        names = (
+            "training_step",
+            "log",
+            "get_batch_samples",
+            "_maybe_log_save_evaluate",
+            "_save_checkpoint",
+            "save_model",
+            "get_train_dataloader",
+        )
+        trained(
+            cls=type("Noting", (base,), {name: noting(name) for name in names}), save_strategy="steps", save_steps=2
+        )
+        return seen
+
+    assert calls(False) == calls(True)
+
+
+@pytest.mark.parametrize("kind", kit.KINDS)
+def test_a_deleted_trainer_is_freed_without_a_garbage_collection(kind):
+    trainer = trained(kind, init={"eval_dataset": kit.dataset(kind, 8)}, eval_strategy="epoch", save_strategy="steps")
+    alive = weakref.ref(trainer)
+    gc.disable()
+    try:
+        del trainer
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ class DataGuard:
     """Made before upstream's `__init__`. It reads `trainer.guard` and the trainer's data only when it is called."""
 
     def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer
+        self._trainer = weakref.ref(trainer)  # `del trainer` must free its device memory at once, as in stock
         self._records: list[sft.Preparation] = []
         self._unobserved: list[Incident] = []
         self._verdicts = Verdicts()
@@ -31,6 +32,10 @@ class DataGuard:
         self._pending: list[Incident] = []
         self._mailboxes: list[Mailbox] = []
         self._untap: Callable[[], None] | None = None
+
+    @property
+    def trainer(self) -> Any:
+        return self._trainer()
 
     def __getstate__(self) -> dict[str, Any]:
         # The oldest trl hashes the whole trainer into the datasets fingerprint, so none of our state may show.

@@ -68,7 +68,7 @@ class StateGuard:
         if restored is None:
             return False
         self._watch.last_good = restored
-        steps.skips.in_a_row, steps.trouble = 0, None
+        steps.skips.in_a_row = 0
         steps.tape.spoil("the weights were rolled back in the middle of the step")
         self._restore_detectors(read_record(context, restored))
         if restored != newest:  # or a later resume would take a checkpoint that was given up

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..context import Context
-from ..incidents import Incident, finding
+from ..incidents import Incident, check_skipped, finding
 from ..upstream import deepspeed, engines, optimizer
 from ..upstream.tensors import readable
 
@@ -90,8 +90,12 @@ class Progress:
 
     def sample(self) -> None:
         """Call before the first step."""
-        if self.settled:
-            return
+        try:
+            self._probes = [] if self.settled else self._draw()
+        except Exception as error:
+            self._context.post([check_skipped("The check that the weights move", error)], self._first_step)
+
+    def _draw(self) -> list[_Probe]:
         trainer = self._context.trainer
         embeddings = {
             id(each.weight) for each in trainer.model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)
@@ -100,7 +104,7 @@ class Progress:
         # Most rows of an embedding see no token in a short run, so embeddings count only if nothing else is trained.
         dense = [weight for weight in weights if id(weight) not in embeddings]
         probes = (_Probe(weight, sparse_use=not dense) for weight in dense or weights)
-        self._probes = [probe for probe in probes if probe.before is not None]
+        return [probe for probe in probes if probe.before is not None]
 
     def note_step(self, effective: int, rate: float | None) -> list[Incident]:
         """Call after each step on every rank, with the count of updates so far that had a gradient."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -34,9 +33,9 @@ def _flatten(prefix: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
             yield from _flatten(f"{prefix}.{key}".lstrip("."), each)
 
 
-def non_finite(checkpoint: Path, model: nn.Module) -> str | None:
+def non_finite(checkpoint: Path, model: nn.Module | None) -> str | None:
     """Why the checkpoint is not finite, or `None`. What `model` holds by design, the checkpoint may hold too."""
-    live = named_weights(model)
+    live = {} if model is None else named_weights(model)  # a search lets go of its model between trials
     by_design = weights.scan(live, {})
     # Under a sharding engine this rank may not see them, and saved names need not be the model's.
     any_infinite = any(count.inf for count in by_design.values())
@@ -61,6 +60,6 @@ def non_finite(checkpoint: Path, model: nn.Module) -> str | None:
                     return f"{name} in {file.name} holds NaN or Inf"
         except SafetensorError as error:
             return f"{file.name} is damaged ({error})"
-        except (pickle.UnpicklingError, RuntimeError):  # objects that only their own loader knows
+        except Exception:  # objects that only their own loader knows
             continue
     return None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..context import Context
-from ..incidents import Incident
+from ..incidents import Incident, check_skipped
 from ..upstream import engines
+from ..upstream.seams import Seams
 from ..upstream.tensors import named_weights, plain_name
 from . import weights
 from .weights import Count
@@ -31,7 +33,7 @@ class WeightWatch:
     def start(self, context: Context) -> None:
         """Takes the baseline. Every rank must call this."""
         tensors = named_weights(context.trainer.model)
-        found = weights.scan(tensors, {})
+        found = _scan(context, tensors, {})
         trainable = {name for name in found if tensors[name].requires_grad}
         # NaN in a trainable tensor is never by design, even if the user lets the run go on.
         self._baseline = {name: count._replace(nan=0) if name in trainable else count for name, count in found.items()}
@@ -47,7 +49,7 @@ class WeightWatch:
     def scan(self, context: Context) -> Incident | None:
         """`non_finite_weights`, if any rank has new non-finite values. Every rank must call this."""
         tensors = named_weights(context.trainer.model)
-        bad = self._bad(tensors)
+        bad = self._bad(context, tensors)
         if not context.ranks.any(bool(bad)):
             return None
         reports = context.ranks.gather((bad, self._cause(context, tensors, bad)))
@@ -55,24 +57,40 @@ class WeightWatch:
         names = list(dict.fromkeys(name for each, _ in reports for name in each))
         return weights.non_finite_weights(context.steps_done, names, reports[ranks[0]][1], self.last_good, ranks)
 
-    def scan_alone(self, context: Context, gathered: Mapping[str, torch.Tensor] | None = None) -> Incident | None:
-        """The same without a collective, on this rank's weights or on a state dict that upstream has `gathered`."""
+    def save_if_finite(self, context: Context, save: Callable[[], Any]) -> Any:
+        """Runs `save_model`. Users call that on one rank, so nothing here may wait for the others."""
+
+        def write(call: Callable[..., Any], output_dir: Any = None, state_dict: Any = None) -> Any:
+            incident = self._scan_alone(context, state_dict)
+            return call(output_dir, state_dict=state_dict) if incident is None else context.journal.record(incident)
+
+        if context.engine.sharded:  # all ranks must first get through upstream's gathering of the weights
+            with Seams(context.trainer) as seams:
+                seams.around("write_model", write)
+                return save()
+        incident = self._scan_alone(context)
+        return save() if incident is None else context.journal.record(incident)
+
+    def _scan_alone(self, context: Context, gathered: Mapping[str, torch.Tensor] | None = None) -> Incident | None:
+        """Scans this rank's weights, or a state dict that upstream has `gathered`."""
         live = named_weights(context.trainer.model)
         tensors = live
         if gathered is not None:
             tensors = {plain: each for name, each in gathered.items() if (plain := plain_name(name)) in live}
         if self._baseline is None:
-            bad = [name for name, count in weights.scan(tensors, {}).items() if count.nan and live[name].requires_grad]
+            bad = [
+                name for name, count in _scan(context, tensors, {}).items() if count.nan and live[name].requires_grad
+            ]
         else:
-            bad = self._bad(tensors)
+            bad = self._bad(context, tensors)
         if not bad:
             return None
         cause = self._cause(context, live, bad)
         return weights.non_finite_weights(context.steps_done, bad, cause, self.last_good, [context.ranks.rank])
 
-    def _bad(self, tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    def _bad(self, context: Context, tensors: Mapping[str, torch.Tensor]) -> list[str]:
         baseline = self._baseline or {}
-        return weights.newly_bad(weights.scan(tensors, baseline), baseline)
+        return weights.newly_bad(_scan(context, tensors, baseline), baseline)
 
     @staticmethod
     def _cause(context: Context, tensors: Mapping[str, torch.Tensor], bad: list[str]) -> str:
@@ -80,3 +98,11 @@ class WeightWatch:
         unguarded = context.config.on_non_finite == "log" or engines.SKIP not in context.engine.features
         name = type(getattr(optimizer, "optimizer", optimizer)).__name__
         return weights.likely_cause([tensors[each] for each in bad], name, unguarded)
+
+
+def _scan(context: Context, tensors: Mapping[str, torch.Tensor], known: Mapping[str, Count]) -> dict[str, Count]:
+    try:
+        return weights.scan(tensors, known)
+    except Exception as error:  # a device without the fused reductions, for one
+        context.post([check_skipped("The weight scan", error)], context.steps_done)
+        return {}

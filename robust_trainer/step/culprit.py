@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ class Culprit:
     """The first non-finite value.
 
     Attributes:
-        kind: `"output"` or `"gradient"`.
+        kind: `"output"` or `"gradient"` of the module; `"loss"` if every output was finite and the loss was not.
         micro_batch: Its position in the step.
         rows: Positions in the micro-batch; empty where the tensor's shape does not tell.
         positions: For each of `rows`, the first token that was affected.
@@ -62,8 +61,8 @@ class Search(ExitStack):
         for name, module in self._model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 name = plain_name(name) or type(module).__name__
-                self.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
-                self.enter_context(module.register_forward_hook(partial(self._leave, name), always_call=True))
+                self.enter_context(module.register_forward_pre_hook(_harmless(self._enter, name), with_kwargs=True))
+                self.enter_context(module.register_forward_hook(_harmless(self._leave, name), always_call=True))
 
     def begin(self, micro_batch: int) -> None:
         self._index = micro_batch
@@ -83,6 +82,8 @@ class Search(ExitStack):
         culprit = earliest or next(harmful, None) or self._gradient
         if culprit is None:
             return self._weight, False
+        if culprit is self._gradient and not math.isfinite(losses[culprit.micro_batch]):
+            culprit.kind = "loss"
         places = list(zip(culprit.rows, culprit.positions, strict=True))[:_SAMPLES]
         texts = (decode(self._batches[culprit.micro_batch], row, position, tokenizer) for row, position in places)
         culprit.samples = [text for text in texts if text is not None]
@@ -113,7 +114,7 @@ class Search(ExitStack):
             node = nodes.pop()
             if node is not None and node not in self._claimed and node.next_functions:
                 self._claimed.add(node)
-                self.enter_context(node.register_hook(partial(self._backward, name)))
+                self.enter_context(node.register_hook(_harmless(self._backward, name)))
                 nodes += [earlier for earlier, _ in node.next_functions]
 
     def _backward(self, name: str, passed_on: Any, received: Any) -> None:
@@ -138,6 +139,16 @@ class Search(ExitStack):
             culprit.rows = tokens.any(-1).nonzero().flatten().tolist()
             culprit.positions = tokens[culprit.rows].int().argmax(-1).tolist()
         return culprit
+
+
+def _harmless(hook: Callable[..., None], name: str) -> Callable[..., None]:
+    """A hook that cannot fail the replay, which on one rank would leave the others waiting."""
+
+    def guarded(*args: Any) -> None:
+        with suppress(Exception):
+            hook(name, *args)
+
+    return guarded
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:

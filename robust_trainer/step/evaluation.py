@@ -20,7 +20,7 @@ def evaluate(context: Context, loop: Callable[[], Any], prefix: str) -> Any:
     trainer, step = context.trainer, context.steps_done
     bad_batches = torch.zeros((), device=context.ranks.device)
     batches = 0
-    rewards = Rewards(trainer) if rl.is_rl(trainer) else None
+    rewards = Rewards(context) if rl.is_rl(trainer) else None
     bad_rewards = Share()
 
     def predict(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

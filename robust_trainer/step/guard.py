@@ -100,8 +100,8 @@ class StepGuard:
 
     def _norm(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = call(*args, **kwargs)
-        if self.tape.busy or not self.tape.records:  # a user's own call, not the loop's
-            return norm
+        if norm is None or self.tape.busy or not self.tape.records or not self.tape.records[-1].last:
+            return norm  # a user's own call, not the loop's
         return self._decide(norm, partial(loop.renorm, self._trainer, call, args))
 
     def _before_update(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

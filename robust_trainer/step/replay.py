@@ -93,7 +93,7 @@ class Tape:
         """Runs one micro-batch, and keeps it."""
         if not self.records:
             self._running, self._obstacle = rl.running_values(self._trainer), None
-        random = self._generators and self._generators.state()
+        random = self._generators.state() if self._generators else None
         record = MicroBatch(
             step, model, _Batch(inputs), args, kwargs, loop.accumulation_state(self._trainer), last, random
         )

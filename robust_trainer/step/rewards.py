@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..incidents import Incident, finding, printable, shorten
+from ..context import Context
+from ..incidents import Incident, check_skipped, finding, printable, shorten
 from ..upstream import rl
+from ..upstream.tensors import edit_counts
 
 _ROUNDING = 1e-6  # totals that differ by less than this share of their size are the same reward
 
@@ -25,11 +27,11 @@ def repair(rewards: torch.Tensor, group_size: int) -> torch.Tensor:
 
     `rewards` has a row a completion and a column a function. NaN is how TRL holds `None`. Finite values stay exact.
     """
-    groups = rewards.view(-1, group_size, rewards.shape[1])
+    groups = rewards.reshape(-1, group_size, rewards.shape[1])
     lowest = groups.nan_to_num(math.inf, math.inf, math.inf).amin(1, keepdim=True)
     highest = groups.nan_to_num(-math.inf, -math.inf, -math.inf).amax(1, keepdim=True)
     repaired = torch.where(groups.isneginf(), lowest, torch.where(groups.isposinf(), highest, groups))
-    return repaired.nan_to_num(math.nan, math.nan, math.nan).view_as(rewards)
+    return repaired.nan_to_num(math.nan, math.nan, math.nan).reshape_as(rewards)
 
 
 def groups_with_signal(rewards: torch.Tensor, weights: torch.Tensor, group_size: int) -> torch.Tensor:
@@ -85,10 +87,10 @@ class Rollout:
 class Rewards:
     """The `rewards` seam. Each rollout waits in `pending` for whoever logs it."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, context: Context) -> None:
         self.pending: list[Rollout] = []
-        self._trainer = trainer
-        self._weights = trainer.reward_weights.to(trainer.args.device)
+        self._context, self._trainer = context, context.trainer
+        self._weights: tuple[object, torch.Tensor] | None = None
 
     def score(
         self, call: Callable[..., torch.Tensor], inputs: Any, prompts: Any, completions: Any, *args: Any, **kwargs: Any
@@ -101,15 +103,30 @@ class Rewards:
             gathered = call(inputs, prompts, completions, *args, **kwargs)
         finally:
             trainer.reward_funcs = functions
+        try:
+            return self._inspect(gathered, completions, nones)
+        except Exception as error:  # a subclass that scores in a shape of its own, and does so on every rank
+            self._context.journal.record(check_skipped("The check of the rewards", error))
+            return gathered
 
-        raw = gathered.narrow(0, trainer.accelerator.process_index * len(prompts), len(prompts))
+    def _device_weights(self, device: torch.device) -> torch.Tensor:
+        """A copy to the device is a sync, so one is made only when a schedule has changed the weights."""
+        weights = self._trainer.reward_weights
+        edition = id(weights), edit_counts([weights])
+        if self._weights is None or self._weights[0] != edition:
+            self._weights = edition, weights.to(device)
+        return self._weights[1]
+
+    def _inspect(self, gathered: torch.Tensor, completions: list[Any], nones: list[list[int]]) -> torch.Tensor:
+        trainer = self._trainer
+        raw = gathered.narrow(0, trainer.accelerator.process_index * len(completions), len(completions))
         faulty = raw.isfinite().logical_not_()
         for column, rows in enumerate(nones):
             for row in rows:
                 faulty[row, column].fill_(False)
         size = rl.group_size(trainer)
         rewards = repair(gathered, size)
-        with_signal = groups_with_signal(rewards, self._weights, size)
+        with_signal = groups_with_signal(rewards, self._device_weights(rewards.device), size)
         self.pending.append(
             Rollout(raw, faulty, completions, len(rewards) // size, with_signal, rl.truncated_share(trainer))
         )

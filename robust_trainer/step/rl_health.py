@@ -24,7 +24,7 @@ class RlHealth:
         self.rollouts = 0
         self._has_signal = True
         self._context = context
-        self._rewards = Rewards(context.trainer)
+        self._rewards = Rewards(context)
         seams.around("rewards", self._score)
 
     def riders(self) -> list[torch.Tensor]:

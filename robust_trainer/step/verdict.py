@@ -54,7 +54,9 @@ def step_skipped(
     details = {}
     if culprit is not None:
         details = culprit.details()
-        place = f"{culprit.kind} of {culprit.module}" + (f", rank {ranks[0]}" if world > 1 else "")
+        place = ("the loss itself" if culprit.kind == "loss" else f"{culprit.kind} of {culprit.module}") + (
+            f", rank {ranks[0]}" if world > 1 else ""
+        )
         if culprit.rows:
             place += f", row {culprit.rows[0]}" + (f" and {len(culprit.rows) - 1} more" if culprit.rows[1:] else "")
         lines.append(

@@ -80,8 +80,8 @@ def defect(path: Path) -> str | None:
             return "the index of its weight shards is missing"
         if all(_NOT_WEIGHTS.fullmatch(file.name) for file in path.iterdir()):
             return "its weights are missing"
-    except OSError as error:
-        return f"it cannot be read ({error})"
+    except (OSError, KeyError) as error:
+        return f"it cannot be read ({error!r})"
     return None
 
 
@@ -119,7 +119,7 @@ def _whole(file: Path) -> bool:
             return isinstance(json.loads(file.read_bytes()), dict)
         if file.suffix == ".safetensors":
             return _whole_safetensors(file)
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         return False
     if file.suffix not in (".pt", ".pth", ".bin"):
         return True

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import os
@@ -89,6 +90,17 @@ def test_errors_are_raised_on_every_rank(engine):
         trained(engine, callbacks=[break_shard(4)], **SAVING)
     assert raised.value.incident.details["ranks"] == [1]
     assert not Path("out/checkpoint-4").exists()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@on_two_ranks
+def test_save_model_writes_no_bad_weights(engine):
+    trainer = trained(engine)
+    break_shard(4, on_rank=0).on_step_end(None, trainer.state, None, model=trainer.model)
+    with contextlib.suppress(TrainingFault):
+        trainer.save_model("final")
+    dist.barrier()
+    assert not list(Path().glob("final/*.safetensors"))
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -118,3 +118,13 @@ def test_the_scan_copes_with_every_kind_of_tensor():
         "bad": torch.tensor([math.nan, math.nan, -math.inf, 1], dtype=torch.bfloat16),
     }
     assert weights.scan(tensors, {}) == {"scalar": (0, 1), "bad": (2, 1)}
+
+
+def test_a_device_that_cannot_scan_says_so_and_trains_on(monkeypatch):
+    def unsupported(*_):
+        raise NotImplementedError("no such kernel on this device")
+
+    monkeypatch.setattr(torch.Tensor, "count_nonzero", unsupported)
+    trainer = trained(model=with_extra([-math.inf], False), **SAVING)
+    assert [each.details["check"] for each in trainer.incidents] == ["The weight scan"]
+    assert len(saved()) == 2

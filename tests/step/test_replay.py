@@ -209,3 +209,9 @@ def test_a_compiled_model_heals_and_names_its_culprit():
     torch.compiler.reset()
     trainer = trained(model=overflow_on_mark(kit.causal_lm()), data=data, **compiled)
     assert kit.incidents(trainer, "step_skipped")[0].details["module"] == "model.layers.1.mlp"
+
+
+def test_a_loss_that_is_bad_by_itself_blames_no_layer():
+    (incident,) = trained(cls=poisoned("Trainer", {2})).incidents
+    assert incident.details["kind"] == "loss"
+    assert "First non-finite value: the loss itself" in incident.message

@@ -7,7 +7,7 @@ import transformers
 from robust_trainer.step.rewards import groups_with_signal, repair
 from robust_trainer.upstream.versions import TRANSFORMERS_5
 from tests import kit
-from tests.faults import finite, logged, poisoned, trained
+from tests.faults import On, finite, logged, poisoned, trained
 
 INF, NAN = math.inf, math.nan
 
@@ -121,3 +121,11 @@ def test_rl_is_not_judged_by_its_loss():
     cls = poisoned("GRPOTrainer", range(30, 99), spoil=lambda loss: loss + 100)
     trainer = trained("GRPOTrainer", cls=cls, **LONG | {"max_steps": 60, "per_device_train_batch_size": 4})
     assert not {"spike", "diverged"} & {each.code for each in trainer.incidents}
+
+
+def test_a_reward_whose_weight_rises_later_has_signal():
+    init = {"reward_funcs": [kit.varied_reward, constant([1.0] * 16)]}
+    trainer = kit.make("GRPOTrainer", init=init, reward_weights=[0.0, 1.0], guard=ABOUT_REWARDS, **LONG)
+    trainer.add_callback(On(step_end=lambda **_: trainer.reward_weights.fill_(1.0)))
+    trainer.train()
+    assert kit.alarms(trainer) == []

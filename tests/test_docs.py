@@ -1,0 +1,61 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from robust_trainer import GuardConfig
+from robust_trainer.incidents import DEFAULT_SEVERITY
+from robust_trainer.state.record import Record
+from tests import kit
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    f"{page.name}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+@pytest.mark.parametrize("code", EXAMPLES.values(), ids=EXAMPLES)
+def test_the_examples_run(code):
+    exec(code, {"model": kit.causal_lm(), "dataset": kit.dataset("Trainer")})
+
+
+def test_the_incidents_page_is_in_step_with_the_code():
+    rows = re.findall(r"^\| `(\w+)` \| (info|warning|error) \| .+ \| .+ \|$", page("incidents.md"), re.MULTILINE)
+    assert sorted(rows) == sorted(DEFAULT_SEVERITY.items())
+    source = (
+        "".join(file.read_text() for file in (ROOT / "robust_trainer").glob("*/*.py"))
+        + (ROOT / "robust_trainer/run.py").read_text()
+    )
+    assert [code for code in DEFAULT_SEVERITY if f'"{code}"' not in source] == []
+
+
+def test_the_configuration_page_is_in_step_with_the_code():
+    rows = re.findall(r"^\| `(\w+)` \| `(.+?)` \|", page("configuration.md"), re.MULTILINE)
+    assert {name: eval(default) for name, default in rows} == dataclasses.asdict(GuardConfig())
+
+
+def test_every_field_of_the_state_file_is_documented():
+    assert [each.name for each in dataclasses.fields(Record) if f"`{each.name}`" not in page("checkpoints.md")] == []
+
+
+@pytest.mark.parametrize("source", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(source):
+    for file, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.+?)\)", source.read_text())):
+        text = (source.parent / (file or source.name)).read_text(errors="replace")
+        headings = re.findall(r"^#+ (.+)$", text, re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("name", ["sft.py", "grpo.py"])
+def test_the_example_scripts_differ_from_stock_in_one_import(name):
+    lines = (ROOT / "examples" / name).read_text().splitlines()
+    (line,) = (line for line in lines if "robust_trainer" in line)
+    exec(line.replace("robust_trainer", "trl"), {})

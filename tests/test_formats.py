@@ -1,0 +1,26 @@
+"""Files as each released format version wrote them, from a GRPO run that skipped its steps 3 and 4."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from robust_trainer.cli import main
+from tests.faults import stop_at, trained
+
+VERSIONS = sorted(Path(__file__).with_name("formats").iterdir())
+
+
+@pytest.mark.parametrize("files", VERSIONS, ids=lambda path: path.name)
+def test_stored_files_still_open(files, capsys):
+    settings = {"max_steps": 6, "save_strategy": "steps", "save_steps": 4}
+    trained("GRPOTrainer", stock=True, callbacks=[stop_at(4)], **settings)
+    shutil.copy(files / "robust_trainer_state.json", "out/checkpoint-4")
+    shutil.copy(files / "incidents.jsonl", "out")
+    resumed = trained("GRPOTrainer", resume=True, **settings)
+    assert (resumed.incidents, resumed.result.metrics["skipped_steps"]) == ([], 2)
+
+    capsys.readouterr()
+    assert main(["report", "out", "--json"]) == 1
+    assert [each["code"] for each in json.loads(capsys.readouterr().out)["findings"]] == ["step_skipped"]
