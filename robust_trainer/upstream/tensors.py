@@ -60,7 +60,7 @@ def named_weights(model: nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and the saved buffers. Unlike `state_dict`, this gathers nothing and runs no hook."""
     found: dict[int, tuple[str, torch.Tensor]] = {}  # by identity, so that tied weights appear once
     for prefix, module in model.named_modules():
-        for name, tensor in (module._parameters | module._buffers).items():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 found.setdefault(id(tensor), (plain_name(f"{prefix}.{name}" if prefix else name), tensor))
     return dict(found.values())

@@ -15,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from robust_trainer import TrainingFault
 from robust_trainer.upstream.tensors import local
+from robust_trainer.upstream.versions import at_least
 from tests import kit
 from tests.counters import Collectives
 from tests.distributed import ranks
@@ -264,7 +265,8 @@ def test_a_step_adds_one_collective(engine):
             )
         return counts[5] - counts[2]
 
-    assert count(False) == count(True) + 3
+    its_own_check = engine == "zero2" and not at_least("deepspeed", "0.20.3")  # off in stock, which then corrupts
+    assert count(False) == count(True) + 3 * (1 + its_own_check)
 
 
 @on_two_ranks
