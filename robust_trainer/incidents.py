@@ -105,6 +105,11 @@ def check_skipped(check: str, reason: object) -> Incident:
     return finding("check_skipped", f"{check} did not run: {why.rstrip('.')}.", check=check, reason=why)
 
 
+def listed(names: list[str]) -> str:
+    """The first few names, and how many more there are."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
 def printable(text: str) -> str:
     """`text` with line breaks, terminal escapes and other control characters spelled out."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

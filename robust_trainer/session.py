@@ -33,7 +33,7 @@ class Session:
 
     def __init__(self, trainer: Any, data: DataGuard, watch: WeightWatch) -> None:
         self.context = Context(trainer)
-        self._data, self._watch = data, watch
+        self._data, self._watch = data.of(trainer), watch
         self._origin = Origin()
         self._entered = False
 
@@ -93,7 +93,7 @@ class Session:
 
 def check(trainer: Any, data: DataGuard) -> list[Incident]:
     """Every finding that needs no training step, without a collective and without raising."""
-    context = Context(trainer)
+    context, data = Context(trainer), data.of(trainer)
     findings = _device(context) + progress.foreign_optimizer(trainer) + progress.nothing_trainable(trainer.model)
     tensors = named_weights(trainer.model)
     findings += weights.nan_at_start(tensors, weights.scan(tensors, {}))

@@ -1,3 +1,4 @@
+import copy
 import gc
 import inspect
 import pickle
@@ -254,3 +255,10 @@ def test_a_deleted_trainer_is_freed_without_a_garbage_collection(kind):
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_copied_trainer_checks_its_own_data():
+    trainer = copy.copy(kit.make())
+    trainer.train_dataset = [{"input_ids": [5, 999], "labels": [5, 6]}]
+    with pytest.raises(TrainingFault, match="malformed_row"):
+        trainer.train()

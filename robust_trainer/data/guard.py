@@ -37,6 +37,10 @@ class DataGuard:
     def trainer(self) -> Any:
         return self._trainer()
 
+    def of(self, trainer: Any) -> DataGuard:
+        """This guard, or a new one if `trainer` is a shallow copy of the trainer that it belongs to."""
+        return self if self.trainer is trainer else DataGuard(trainer)
+
     def __getstate__(self) -> dict[str, Any]:
         # The oldest trl hashes the whole trainer into the datasets fingerprint, so none of our state may show.
         return {"trainer": self.trainer}

@@ -34,11 +34,10 @@ def foreign_optimizer(trainer: Any) -> list[Incident]:
     if not hasattr(own, "param_groups") or optimizer.is_prepared(own) or engines.updates_during_backward(trainer):
         return []
     held = {id(weight) for group in own.param_groups for weight in group["params"]}
-    weights = [weight for weight in trainer.model.parameters() if id(weight) in held]
-    if weights:
+    if any(id(weight) in held for weight in trainer.model.parameters()) or optimizer.may_act_at_a_distance(trainer):
         return []
     message = (
-        f"the optimizer holds {len(held)} tensors, and none belongs to the model, so no step can change it.\nIt was "
+        "the optimizer holds none of the model's parameters, so no step can change it.\nIt was "
         "built on another model or a copy. Build it from the parameters of the model that the trainer gets."
     )
     return [finding("nothing_trainable", message, cause="optimizer")]
@@ -123,10 +122,11 @@ class Progress:
         trainer = self._context.trainer
         if self._context.engine.steps_in_backward:
             return deepspeed.master_weights(trainer)
-        held = [
-            weight for group in trainer.optimizer.param_groups for weight in group["params"] if weight.requires_grad
-        ]
-        return held or [weight for weight in trainer.model.parameters() if weight.requires_grad]
+        held = [weight for group in trainer.optimizer.param_groups for weight in group["params"]]
+        trainable = {id(weight): weight for weight in trainer.model.parameters() if weight.requires_grad}
+        if self._context.engine.sharded:  # the model may be showing gathered copies
+            return [weight for weight in held if weight.requires_grad]
+        return [weight for weight in held if id(weight) in trainable] or list(trainable.values())
 
     def _judge(self, effective: int) -> list[Incident]:
         self.settled = True

@@ -17,7 +17,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..context import Context
-from ..incidents import Incident, check_skipped, finding
+from ..incidents import Incident, check_skipped, finding, listed
 from ..randomness import undisturbed
 from ..upstream import engines, layout
 from ..upstream.tensors import plain_name, readable, uncompiled
@@ -46,13 +46,33 @@ def _complete(model: nn.Module, checkpoint: Path) -> list[Incident]:
     for name, file in adapters.items():
         lost += _complete_adapter(model, name, file)
     if not lost:
-        return []
+        return [] if files else _never_saved(model, checkpoint, adapters)
+    remedy = "Build the model as the run that saved it did, or load it from that folder with from_pretrained"
+    if "prompt_embeddings" in lost:
+        remedy = "PEFT saves a prompt encoder's output, not the encoder. Load it with PeftModel.from_pretrained"
     message = (
-        f"{len(lost)} saved tensors of {checkpoint} did not arrive in the model, and could not be restored: "
-        f"{', '.join(lost[:3])}{' ...' * (len(lost) > 3)}.\nBuild the model as the run that saved it did, or load it "
-        "from that folder with from_pretrained."
+        f"weights saved in {checkpoint} did not arrive in the model, and cannot be restored: {listed(lost)}.\n{remedy}."
     )
     return [finding("resume_incomplete", message, severity="error", checkpoint=str(checkpoint), tensors=lost[:20])]
+
+
+def _never_saved(model: nn.Module, checkpoint: Path, adapters: Mapping[str, Path]) -> list[Incident]:
+    """An adapter's checkpoint leaves out base weights, even those that were unfrozen by hand."""
+    saved = {name.replace(".base_layer", "") for file in adapters.values() for name, _ in tensors_in(file)}
+    owners = {"prompt_encoder", *getattr(model, "peft_config", ())}
+    trained = {name: each for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
+    kept = {
+        id(each)
+        for name, each in trained.items()
+        if name.replace(".base_layer", "") in saved or owners & {*name.split(".")}
+    }
+    if not (names := [name for name, each in trained.items() if id(each) not in kept]):
+        return []
+    message = (
+        f"{checkpoint} holds only adapters, so what these weights had learned is lost: {listed(names)}.\n"
+        "Name their modules in the PEFT config's modules_to_save."
+    )
+    return [finding("resume_incomplete", message, checkpoint=str(checkpoint), tensors=names[:20])]
 
 
 @torch.no_grad()

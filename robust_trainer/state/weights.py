@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..incidents import Incident, Severity, finding
+from ..incidents import Incident, Severity, finding, listed
 from ..upstream.tensors import readable
 
 _NAMED = 20
@@ -69,7 +69,7 @@ def nan_at_start(tensors: Mapping[str, torch.Tensor], found: Mapping[str, Count]
     return [
         finding(
             "non_finite_weights",
-            f"before training, {len(names)} {kind} tensors hold NaN: {_listed(names)}.\n"
+            f"before training, {kind} weights hold NaN: {listed(names)}.\n"
             "The model was loaded from a damaged checkpoint, or a new layer was never initialised. Load it anew.",
             severity=severity,
             tensors=names[:_NAMED],
@@ -84,7 +84,7 @@ def non_finite_weights(step: int, names: list[str], cause: str, last_good: Path 
     way_back = f"Resume from {last_good}, the last good checkpoint" if last_good else "There is no good checkpoint yet"
     return finding(
         "non_finite_weights",
-        f"{len(names)} tensors hold NaN or Inf: {_listed(names)}. These weights are not saved.\n"
+        f"weights hold NaN or Inf: {listed(names)}. They are not saved.\n"
         f"Likely cause: {cause}.\n{way_back}; max_rollbacks=1 lets a run go back by itself.",
         step=step,
         tensors=names[:_NAMED],
@@ -105,8 +105,4 @@ def likely_cause(tensors: list[torch.Tensor], optimizer: str, unguarded_updates:
         return "no optimizer touches these tensors, so a forward pass or a callback wrote them, or memory is faulty"
     if unguarded_updates:
         return "non-finite gradients were applied, because on_non_finite or the optimizer rules out skipping them"
-    return "the update overflowed (lower the learning rate), or a callback changed weights or gradients"
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return "the update overflowed (lower the learning rate), the optimizer's state is damaged, or a callback did it"

@@ -18,6 +18,7 @@ from ..upstream import deepspeed, engines, loop, optimizer, rl
 from ..upstream.seams import Seams
 from . import tally, verdict
 from .buffers import RunningBuffers
+from .culprit import Culprit
 from .meter import Meter
 from .replay import Tape
 from .retry import Measure, Retry, retry
@@ -63,6 +64,8 @@ class StepGuard:
         self._buffers = RunningBuffers(trainer.model)
         self._position = 0
         self._withholds = False
+        self._clean: Tally | None = None  # a step that has passed, until callbacks too have had its gradients
+        self._callbacks_edit = loop.callbacks_see_gradients(trainer)
         self._attach(seams)
 
     def _attach(self, seams: Seams) -> None:
@@ -108,7 +111,21 @@ class StepGuard:
         if self.tape.records:  # upstream computed no norm
             measure = partial(optimizer.gradient_norm, self._trainer)
             self._decide(measure(), measure)
-        return call(*args, **kwargs)
+        marks = optimizer.gradient_marks(self._trainer) if self._callbacks_edit and self._clean else None
+        control = call(*args, **kwargs)
+        if marks is not None and (ranks := self._damaged_since(marks)):
+            self.meter.window.bad_gradients.part += 1
+            self._clean = None
+            self._contain(ranks, culprit=None, recurs=False)
+        self._accept()
+        return control
+
+    def _damaged_since(self, marks: object) -> list[int]:
+        """The ranks on which a callback has made the gradients non-finite. Those that only look cost no second pass."""
+        edited = marks != optimizer.gradient_marks(self._trainer)
+        damaged = edited and not math.isfinite(optimizer.gradient_norm(self._trainer))
+        ranks = self._context.ranks
+        return [rank for rank, each in enumerate(ranks.gather(damaged)) if each] if ranks.any(damaged) else []
 
     def _update(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         withholds, self._withholds = self._withholds, False
@@ -121,6 +138,7 @@ class StepGuard:
 
     def _engine_step(self, norm: Any) -> bool:
         self._decide(norm, None)
+        self._accept()
         withholds, self._withholds = self._withholds, False
         return not withholds
 
@@ -157,15 +175,15 @@ class StepGuard:
 
         ranks = outcome.ranks or first.bad_loss_ranks or first.bad_gradients
         if faulty and final.bad_gradients:
-            self._contain(step, ranks, outcome)
+            self._contain(ranks, outcome.culprit, outcome.recurs)
         elif not overflow:
             if faulty:
                 context.journal.record(verdict.step_retried(step, ranks, world))
-            self._accept(step, final)
+            self._clean = final
         return outcome.norm
 
-    def _contain(self, step: int, ranks: list[int], outcome: Retry) -> None:
-        context, config = self._context, self._config
+    def _contain(self, ranks: list[int], culprit: Culprit | None, recurs: bool) -> None:
+        context, config, step = self._context, self._config, self._context.steps_done + 1
         self.suspect = True
         if not self._can_skip:
             return
@@ -174,15 +192,18 @@ class StepGuard:
         if self.skips.note_skip(config.max_consecutive_skips, self.rl.rollouts if self.rl else None):
             self.trouble = verdict.skip_limit(step, self.skips.in_a_row, whole_run=False)
         fatal = config.on_non_finite == "raise"
-        incident = verdict.step_skipped(step, ranks, context.ranks.world, outcome.culprit, outcome.recurs, fatal)
+        incident = verdict.step_skipped(step, ranks, context.ranks.world, culprit, recurs, fatal)
         context.journal.record(incident)
 
-    def _accept(self, step: int, final: Tally) -> None:
-        """For a step whose gradients are finite."""
-        context = self._context
+    def _accept(self) -> None:
+        """Lets the step through if its gradients are finite, and it is no spike to skip."""
+        context, final, self._clean = self._context, self._clean, None
+        if final is None:
+            return
+        step = context.steps_done + 1
         bad_losses = sum(final.bad_losses)
         if bad_losses:
-            self.suspect |= engines.SKIP not in context.engine.features  # its gradients were never seen
+            self.suspect |= final.norm == 0  # an optimizer may have used the gradients up during backward
             micro_batches = len(final.own_losses) * context.ranks.world
             context.journal.record(verdict.non_finite_loss(step, final.bad_loss_ranks, bad_losses, micro_batches))
         if self._detects:

@@ -29,7 +29,11 @@ def no_training_steps(trainer: Any) -> Incident:
     """Says why the training data holds no batch, with the counts."""
     args, data = trainer.args, trainer.train_dataset
     rows = len(data) if isinstance(data, Sized) and has_length(data) else None
-    has = "the training stream ended before its first batch" if rows is None else f"the training set has {rows} rows"
+    has = (
+        "the training stream ended before its first batch"
+        if rows is None
+        else f"the training set has {rows} row{'s' * (rows != 1)}"
+    )
     if rows == 0:
         needed, why = 1, ". Check the filters and the split that produced it"
     elif rl.is_rl(trainer):

@@ -23,6 +23,14 @@ def prepares_its_own_inputs(trainer: Any) -> bool:
     return type(trainer)._prepare_inputs is not transformers.Trainer._prepare_inputs
 
 
+def callbacks_see_gradients(trainer: Any) -> bool:
+    """Whether a callback runs between the gradient norm and the update."""
+    hooks = (each.on_pre_optimizer_step for each in trainer.callback_handler.callbacks)
+    return any(
+        getattr(each, "__func__", None) is not transformers.TrainerCallback.on_pre_optimizer_step for each in hooks
+    )
+
+
 def renorm(trainer: Any, seam: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """Clips and measures fresh gradients as the loop would. `seam` and `args` are the loop's call of the norm seam."""
     model = trainer.model_wrapped

@@ -9,12 +9,19 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch.amp.grad_scaler import OptState
 
-from .tensors import local
+from .tensors import edit_counts, local
 
 
 def is_prepared(optimizer: Any) -> bool:
     """Whether accelerate has wrapped the optimizer, which an earlier `train()` does."""
     return isinstance(optimizer, AcceleratedOptimizer)
+
+
+def may_act_at_a_distance(trainer: Any) -> bool:
+    """Whether weights that the optimizer does not hold may still move: by a `step` of the user's own, or by hooks."""
+    library = type(trainer.optimizer).step.__module__.partition(".")[0]
+    hooked = any(weight._post_accumulate_grad_hooks for weight in trainer.model.parameters())
+    return hooked or library not in ("torch", "transformers", "bitsandbytes")
 
 
 def apply(trainer: Any, step: Callable[[], Any]) -> Any:
@@ -56,6 +63,12 @@ def gradient_norm(trainer: Any) -> torch.Tensor:
     norm = torch.nn.utils.get_total_norm([each.coalesce().values() if each.is_sparse else each for each in gradients])
     scaler = _scaler(trainer)
     return norm / scaler.scale(torch.ones_like(norm, dtype=torch.float32)) if scaler else norm
+
+
+def gradient_marks(trainer: Any) -> object:
+    """A value that changes when a gradient is replaced or edited in place, and needs no look at its numbers."""
+    gradients = [weight.grad for weight in trainer.model_wrapped.parameters()]
+    return list(map(id, gradients)), edit_counts(gradients)
 
 
 def _scaler(trainer: Any) -> Any:

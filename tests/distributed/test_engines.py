@@ -195,6 +195,17 @@ def test_gradients_damaged_after_the_reduction_keep_the_replicas_together(scaler
     assert trainer.incidents[-1].details["ranks"] == [1]
 
 
+@pytest.mark.parametrize("engine", REPLAYING)
+@on_two_ranks
+def test_gradients_that_a_callback_damages_on_one_rank_are_withheld_on_both(engine):
+    def edit(state, model, **_):
+        model.lm_head.weight.grad.mul_(math.nan if (rank(), state.global_step) == (1, 1) else 1)
+
+    trainer = trained(engine, callbacks=[On(pre_optimizer_step=edit)])
+    assert agreed(trainer) == ["step_skipped"]
+    assert trainer.incidents[-1].details["ranks"] == [1]
+
+
 @on_two_ranks
 def test_an_infinite_reward_on_one_rank_is_repaired_across_ranks():
     def run(stock, worst):

@@ -72,3 +72,20 @@ def test_weights_that_move_are_quiet(model, settings):
 
 def test_embeddings_that_do_not_move_are_reported():
     assert kit.alarms(trained(model=only_embeddings(), learning_rate=0.0)) == ["weights_unchanged"]
+
+
+@pytest.mark.parametrize("writes_back", [True, False])
+def test_an_optimizer_with_master_copies_is_judged_by_whether_the_weights_move(writes_back):
+    model = kit.causal_lm()
+
+    class Masters(torch.optim.SGD):
+        def step(self, closure=None):
+            for master, weight in zip(self.param_groups[0]["params"], model.parameters(), strict=True):
+                master.data -= 0.1 * weight.grad
+                if writes_back:
+                    weight.data.copy_(master)
+
+    masters = Masters([weight.detach().clone().requires_grad_() for weight in model.parameters()])
+    assert kit.alarms(trained(model=model, init={"optimizers": (masters, None)})) == ["weights_unchanged"] * (
+        not writes_back
+    )

@@ -1,11 +1,13 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from peft import PromptEncoderConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -257,3 +259,25 @@ def test_checkpoints_are_stocks_plus_one_file():
     assert not any(b"robust_trainer" in file.read_bytes() for file in NEWEST.iterdir())
     shutil.copytree(NEWEST, "elsewhere")
     assert kit.same(kit.weights(whole), kit.weights(trained(stock=True, resume="elsewhere", **SAVING)))
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_trained_weight_that_an_adapter_leaves_out_is_reported(declared):
+    def model():
+        adapted = get_peft_model(kit.causal_lm(), replace(lora(), modules_to_save=["lm_head"] * declared or None))
+        adapted.get_output_embeddings().weight.requires_grad_(True)
+        return adapted
+
+    interrupted(model=model())
+    assert kit.alarms(trained(model=model(), resume=True, **SAVING)) == ["resume_incomplete"] * (not declared)
+
+
+def test_a_prompt_encoder_cannot_be_resumed_and_says_why():
+    def model():
+        return get_peft_model(
+            kit.causal_lm(), PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8)
+        )
+
+    interrupted(model=model())
+    with pytest.raises(TrainingFault, match="not the encoder"):
+        trained(model=model(), resume=True, **SAVING)

@@ -8,7 +8,7 @@ from torch import nn
 import robust_trainer
 from robust_trainer import TrainingFault
 from tests import kit
-from tests.faults import finite, history, logged, lora, poisoned, same_run, trained, with_scaler
+from tests.faults import On, finite, history, logged, lora, poisoned, same_run, trained, with_scaler
 
 
 def assert_step_2_changed_nothing(trainer):
@@ -192,3 +192,20 @@ def test_a_layerwise_optimizer_says_that_it_cannot_skip():
     assert "Withholding" in kit.incidents(healthy, "check_skipped")[0].message
     with pytest.raises(TrainingFault, match=r"non_finite_weights\] step 2"):
         layerwise(cls=poisoned("Trainer", {2})).train()
+
+
+@pytest.mark.parametrize("scaler", [False, True])
+def test_gradients_that_a_callback_damages_are_withheld(scaler):
+    def edit(state, model, **_):
+        model.lm_head.weight.grad.mul_(math.nan if state.global_step == 1 else 0.5)
+
+    trainer = kit.make(init={"callbacks": [On(pre_optimizer_step=edit)]})
+    assert_step_2_changed_nothing(with_scaler(trainer, init_scale=64.0) if scaler else trainer)
+    assert logged(trainer, "frac_non_finite_grad") == [0, 1, 0, 0]
+
+
+def test_a_callback_that_edits_gradients_sees_a_healed_step_once():
+    halve = On(pre_optimizer_step=lambda model, **_: model.lm_head.weight.grad.mul_(0.5))
+    same_run(
+        trained(stock=True, callbacks=[halve]), trained(cls=poisoned("Trainer", {2}, once=True), callbacks=[halve])
+    )

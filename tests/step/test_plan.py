@@ -70,8 +70,8 @@ STARVED = {
         {"dataloader_drop_last": True, "max_steps": -1},
         "3 rows",
     ),
-    "grpo": ("GRPOTrainer", lambda: kit.dataset("GRPOTrainer", 1), {}, "1 rows.*needs 2 prompts"),
-    "rloo": ("RLOOTrainer", lambda: kit.dataset("RLOOTrainer", 1), {"max_steps": -1}, "1 rows.*needs 2 prompts"),
+    "grpo": ("GRPOTrainer", lambda: kit.dataset("GRPOTrainer", 1), {}, "1 row,.*needs 2 prompts"),
+    "rloo": ("RLOOTrainer", lambda: kit.dataset("RLOOTrainer", 1), {"max_steps": -1}, "1 row,.*needs 2 prompts"),
 }
 
 
