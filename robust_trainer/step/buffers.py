@@ -35,8 +35,9 @@ class RunningBuffers:
             return
         live = self._live()
         if [each.shape for each in live] == [each.shape for each in self._copies]:
-            with torch.no_grad():
-                torch._foreach_copy_(self._copies, live)
+            for dtype in {each.dtype for each in live}:  # one fused kernel for each
+                pairs = [pair for pair in zip(self._copies, live, strict=True) if pair[1].dtype == dtype]
+                torch._foreach_copy_([copy for copy, _ in pairs], [each.detach() for _, each in pairs])
         else:
             self._copies = [each.detach().clone() for each in live]
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -210,7 +209,7 @@ class StepGuard:
             norm = self.rl.telling(final.norm) if self.rl else final.norm
             found = self.detector.observe(step, norm, None if bad_losses else final.loss)
             if found is not None and found.code == "diverged":
-                self.trouble = replace(found, step=step)
+                self.trouble = found
             elif found is not None:
                 self._last_spike = step
                 context.journal.record(found)

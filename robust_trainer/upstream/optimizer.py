@@ -41,12 +41,14 @@ def withhold(trainer: Any, step: Callable[[], Any]) -> None:
         for flag in record["found_inf_per_device"].values():
             flag.fill_(1.0)
         step()
+    optimizer.zero_grad()  # the loop clears only the model's, and a loss may have weights of its own
     optimizer._is_overflow = True
 
 
 def forget_gradients(trainer: Any) -> None:
     """Drops the gradients and what the scaler has learned about them, so that the step can be computed anew."""
     trainer.model_wrapped.zero_grad()
+    trainer.optimizer.optimizer.zero_grad()
     if scaler := _scaler(trainer):
         scaler._per_optimizer_states.clear()
 

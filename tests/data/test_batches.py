@@ -154,7 +154,8 @@ def test_later_batches_are_not_touched():
         def get(self, *_):
             pytest.fail("the batch was read")
 
-    guard = kit.make()._data_guard
+    trainer = kit.make()
+    guard = trainer._data_guard
     guard.start()
     batch = collator()([{"input_ids": ids} for ids in texts()])
     assert [guard.watch(batch) for _ in range(4)] == [[]] * 4

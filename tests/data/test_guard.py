@@ -52,7 +52,8 @@ def rows_read(monkeypatch):
 @pytest.mark.parametrize("strategy", ["bfd", "wrapped"])
 def test_ranks_share_the_reading_and_agree(strategy, rows_read):
     trainers = [sft(data=kit.dataset("SFTTrainer", 600), packing_strategy=strategy) for _ in range(4)]
-    alone, whole = trainers.pop()._data_guard.check(), sum(rows_read)
+    single = trainers.pop()
+    alone, whole = single._data_guard.check(), sum(rows_read)
     rows_read.clear()
     assert on_ranks(trainers) == [alone] * 3
     assert sum(rows_read) / 6 < 0.4 * whole  # `on_ranks` runs each of the three ranks twice
@@ -100,7 +101,8 @@ def test_a_second_run_reads_next_to_nothing_and_the_source_is_freed(rows_read):
 
 
 def test_the_guard_pickles_the_same_whatever_it_has_seen():
-    guard = sft()._data_guard
+    trainer = sft()
+    guard = trainer._data_guard
     guard.check()
     guard.trainer = None
     assert pickle.dumps(guard) == pickle.dumps(type(guard)(None))
@@ -138,5 +140,6 @@ def test_check_moves_no_generator_of_a_collator_or_dataset():
 
 @pytest.mark.parametrize("kind", kit.RL_KINDS)
 def test_prompts_are_nothing_to_check(kind):
-    guard = kit.make(kind)._data_guard
+    trainer = kit.make(kind)
+    guard = trainer._data_guard
     assert guard.check() == guard.preview() == []

@@ -209,3 +209,17 @@ def test_a_callback_that_edits_gradients_sees_a_healed_step_once():
     same_run(
         trained(stock=True, callbacks=[halve]), trained(cls=poisoned("Trainer", {2}, once=True), callbacks=[halve])
     )
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_a_weight_of_the_loss_is_contained_too(once):
+    model, temperature = kit.causal_lm(), nn.Parameter(torch.ones(()))
+
+    class Tempered(poisoned("Trainer", {2}, once=once)):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * temperature
+
+    trained(
+        cls=Tempered, model=model, init={"optimizers": (torch.optim.AdamW([*model.parameters(), temperature]), None)}
+    )
+    assert temperature.isfinite() and temperature != 1
