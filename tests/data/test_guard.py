@@ -104,9 +104,8 @@ def test_the_guard_pickles_the_same_whatever_it_has_seen():
     trainer = sft()
     guard = trainer._data_guard
     guard.check()
-    guard.trainer = None
-    assert pickle.dumps(guard) == pickle.dumps(type(guard)(None))
-    assert copy.deepcopy(guard).watch({}) == []
+    assert guard.__reduce_ex__(pickle.DEFAULT_PROTOCOL) == type(guard)(trainer).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    assert copy.deepcopy(guard, {id(trainer): trainer}).watch({}) == []
 
 
 def test_check_moves_no_generator_of_a_collator_or_dataset():
