@@ -1,6 +1,6 @@
 """Compares the divergence detector with two known rules, on a folder of logs and on tiny models trained here.
 
-    python benchmarks/detectors.py [LOGS] [--seeds 0 1 2] [--cache FOLDER]
+    python -m benchmarks.detectors [LOGS] [--seeds 0 1 2] [--cache FOLDER]
 
 LOGS holds trainer_state.json files and a SOURCES.tsv with the columns `file`, `class` and `label`. A log counts as
 diverged where its label says so, and as healthy where its class does. A run trained here is labelled by its loss on

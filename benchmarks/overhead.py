@@ -71,7 +71,8 @@ class OwnClock:
 
 def one_run(settings, subject, steps, probe=None):
     """Trains once. `probe` is "clock" for the guard's own time, or "count" for syncs and collectives."""
-    ends, own, counts, memory = [], [], Counter(), []
+    ends, own = np.ones(steps), np.ones(steps)  # filled now, so that they do not count as growth
+    counts, memory = Counter(), []
     with contextlib.ExitStack() as stack:
         clock = OwnClock(stack.enter_context(Seams(None))) if probe == "clock" else None
         modes = {"syncs": Syncs(), "collectives": Collectives()}
@@ -79,8 +80,8 @@ def one_run(settings, subject, steps, probe=None):
         def step_end(state, **_):
             if GPU and probe is None:
                 torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-            own.append(clock.total if clock else 0.0)
+            ends[state.global_step - 1] = time.perf_counter()
+            own[state.global_step - 1] = clock.total if clock else 0.0
             if state.global_step % 10_000 == 0:
                 memory.append(psutil.Process().memory_info().rss)
             for name, mode in modes.items() if probe == "count" else ():
@@ -109,6 +110,7 @@ def one_run(settings, subject, steps, probe=None):
         "start": ends[0] - start,
         "peak": peak,
         "own": np.diff(own),
+        "steps": np.diff(ends),
         "own_start": own[1],
         "memory": memory,
         **counts,
@@ -188,8 +190,10 @@ def measure(case, options):
 
 def long_run(steps):
     result = isolated(lambda: one_run(workloads.endless(), "guarded", steps, "clock"))
-    first, last = (np.median(part) * 1e6 for part in (result["own"][:10_000], result["own"][-10_000:]))
-    print(f"\nOwn time a step: {first:.0f} µs in the first 10,000 of {steps:,} steps, {last:.0f} µs in the last.")
+    print()
+    for name, part in (("first", slice(10_000)), ("last", slice(-10_000, None))):
+        own, step = np.median(result["own"][part]), np.median(result["steps"][part])
+        print(f"Own time a step in the {name} 10,000 of {steps:,}: {own * 1e6:.0f} µs ({own / step:.1%} of the step)")
     print("Resident memory every 10,000 steps, in MB:", *(f"{each / 1e6:.1f}" for each in result["memory"]))
 
 

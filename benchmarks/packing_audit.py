@@ -1,6 +1,6 @@
 """What the packing audit costs beside `trl.pack_dataset`: time, growth with the data, and memory.
 
-    python benchmarks/packing_audit.py [--tokens 30000000] [--mean-length 300] [--on-disk]
+    python -m benchmarks.packing_audit [--tokens 30000000] [--mean-length 300] [--on-disk]
 
 Times are the processor time of the quickest of `--repeats` runs. "trainer" is the checksum that `SFTTrainer` runs;
 "audit" is the public `audit_packing`, which keeps a fingerprint of each document.

@@ -16,7 +16,7 @@ from .tasks import classifies, classify, counting, equal, language, learns, plai
 SHORT = {"max_steps": 10}  # for faults that are there from the first batch, and that no curve shows
 TRUNCATED = r"truncat|cut off|dropped|max_length"
 NO_DATA = (
-    r"empty|\b\d+ rows|no (\w+ )?(sample|batch|row)|single sample|drop_last|too (few|small)|ended|exhaust|any data"
+    r"empty|\b\d+ rows?|no (\w+ )?(sample|batch|row)|single sample|drop_last|too (few|small)|ended|exhaust|any data"
 )
 NO_END = r"(mask|label|supervis|missing|without).*\b(eos|end.of)|\beos.*(mask|label|supervis|missing)"
 LEAK = r"leak|contaminat|influence|isolat|boundar"
