@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ..step.meter import FRAC_LOSS
 from ..upstream.seams import Seams
-
-_SUFFIX = "frac_non_finite_loss"
 
 
 class Best:
@@ -57,5 +56,5 @@ class Best:
         """The share of the evaluation set that `metric_for_best_model` is about."""
         name = self._trainer.args.metric_for_best_model or ""
         name = name if name.startswith("eval_") else f"eval_{name}"
-        keys = [key for key in metrics if key.endswith(_SUFFIX) and name.startswith(key.removesuffix(_SUFFIX))]
+        keys = [key for key in metrics if key.endswith(FRAC_LOSS) and name.startswith(key.removesuffix(FRAC_LOSS))]
         return metrics[max(keys, key=len)] if keys and name in metrics else None

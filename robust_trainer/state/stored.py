@@ -52,8 +52,9 @@ def non_finite(checkpoint: Path, model: nn.Module | None) -> str | None:
                     continue
                 own = by_design.get(name, weights.Count())
                 nan_by_design = own.nan and not live[name].requires_grad
-                unseen = name not in live or not live[name].numel() or live[name].is_meta
-                inf_by_design = own.inf or (name not in live and any_infinite) or (name in live and unseen)
+                inf_by_design = (
+                    (own.inf or not live[name].numel() or live[name].is_meta) if name in live else any_infinite
+                )
                 if (count.nan and not nan_by_design) or (
                     count.inf and not inf_by_design and "optimizer" not in file.name
                 ):
