@@ -82,6 +82,10 @@ class Journal:
         if errors:
             raise errors[0]
 
+    def has(self, code: str) -> bool:
+        """Whether this run has recorded an incident with this code."""
+        return self._counts[code] > 0
+
     def summarise(self) -> None:
         """Prints what the run warned about, if anything."""
         if self._warnings and self._is_main:

@@ -96,7 +96,10 @@ def check(trainer: Any, data: DataGuard) -> list[Incident]:
     context, data = Context(trainer), data.of(trainer)
     findings = _device(context) + progress.foreign_optimizer(trainer) + progress.nothing_trainable(trainer.model)
     tensors = named_weights(trainer.model)
-    findings += weights.nan_at_start(tensors, weights.scan(tensors, {}))
+    try:
+        findings += weights.nan_at_start(tensors, weights.scan(tensors, {}))
+    except Exception as error:
+        findings.append(check_skipped("The weight scan", error))
     findings += data.check()
     explained = any(each.code == "no_supervised_tokens" for each in findings)
     if trainer.train_dataset is not None and plan.asks_for_steps(trainer.args) and not explained:

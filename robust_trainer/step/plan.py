@@ -135,6 +135,6 @@ class Plan:
     def _report(self) -> None:
         self._reported = True
         # Preparation that emptied the set has been reported with its cause.
-        explained = any(each.code == "no_supervised_tokens" for each in self._trainer.incidents)
+        explained = self._context.journal.has("no_supervised_tokens")
         if asks_for_steps(self._trainer.args) and not explained:
             self._context.journal.record(no_training_steps(self._trainer))

@@ -128,3 +128,4 @@ def test_a_device_that_cannot_scan_says_so_and_trains_on(monkeypatch):
     trainer = trained(model=with_extra([-math.inf], False), **SAVING)
     assert [each.details["check"] for each in trainer.incidents] == ["The weight scan"]
     assert len(saved()) == 2
+    assert [each.details["check"] for each in trainer.check()] == ["The weight scan"]

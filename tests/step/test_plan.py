@@ -96,6 +96,15 @@ def test_a_short_stream_under_drop_last_is_an_error_only_where_stock_takes_no_st
     assert kit.alarms(ours) == ["no_training_steps"] * (stock.state.global_step == 0)
 
 
+def test_an_earlier_runs_finding_does_not_excuse_a_run_without_steps():
+    trainer = kit.make(data=[{"input_ids": [5, 6], "labels": [-100, -100]}] * 8, dataloader_drop_last=True)
+    with pytest.raises(TrainingFault, match="no_supervised_tokens"):
+        trainer.train()
+    trainer.train_dataset = kit.dataset("Trainer", 3)
+    with pytest.raises(TrainingFault, match="no_training_steps"):
+        trainer.train()
+
+
 def test_exactly_one_batch_is_enough():
     assert kit.alarms(trained(data=kit.dataset("Trainer", 4), dataloader_drop_last=True)) == []
     assert kit.alarms(trained("GRPOTrainer", data=kit.dataset("GRPOTrainer", 2))) == []
