@@ -80,7 +80,8 @@ class Surveyor:
         if verdict is None:  # ranks that hold different data cannot share the work
             shares = [each.results for each in peers] if len(peers) == world else read_share([survey], 0, 1).values()
             verdict = _conclude(survey, list(shares))
-        self._known[survey.title] = _Contribution(survey.identity, verdict, [])
+        if not any(each.is_a("malformed_row") for each in verdict):  # its severity depends on the steps to come
+            self._known[survey.title] = _Contribution(survey.identity, verdict, [])
         return verdict
 
 

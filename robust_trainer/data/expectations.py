@@ -12,6 +12,7 @@ from ..upstream import collation, language_model
 from ..upstream.collation import Collation, Cut
 from ..upstream.kinds import Trainer
 from ..upstream.preparing import Preparation
+from ..upstream.versions import EVALUATES_LAST_STEP
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,8 @@ def preparations_of(trainer: Trainer, records: Sequence[Preparation]) -> dict[st
 def is_used(trainer: Trainer, name: str) -> bool:
     """False for an evaluation set that `train()` is not set to run."""
     args = trainer.args
-    out_of_reach = args.eval_strategy == "steps" and 0 < args.max_steps < (args.eval_steps or 0)
+    is_short = args.eval_strategy == "steps" and 0 < args.max_steps < (args.eval_steps or 0)
+    out_of_reach = is_short and not EVALUATES_LAST_STEP
     return name == TRAINING_SET or args.eval_on_start or (args.eval_strategy != "no" and not out_of_reach)
 
 

@@ -17,6 +17,7 @@ import kit
 from kit import ranks
 from kit.counters import Collectives
 from kit.faults import On, logged, poisoned, stop_at, stream, upstream_logs, with_scaler
+from kit.numbered import numbered, rows_read
 from kit.ranks import ENGINES, ZERO, gathered, make, on_two_ranks, rank, shards, trained
 from robust_trainer import Check, TrainingFault
 from robust_trainer.upstream.tensors import local
@@ -414,6 +415,19 @@ def test_ranks_need_not_have_the_same_callbacks_checks_or_settings(engine):
         trainer = make(engine, init={"callbacks": callbacks}, guard=guard, **SAVING)
         trainer.train()
         assert kit.same(shards(trainer), expected) and agreed(trainer) == []
+
+
+@pytest.mark.parametrize("loading", [{}, {"split_batches": True}, {"dispatch_batches": True}], ids=str)
+@on_two_ranks
+def test_a_malformed_row_stops_both_ranks_only_if_one_reaches_it(loading):
+    settings = {"max_steps": 2, "accelerator_config": loading}
+    first, second = gathered(rows_read(make("ddp", stock=True, data=numbered(40), **settings)))
+    unread = {*range(40)} - first - second
+    trainer = trained("ddp", data=numbered(40, bad=unread), **settings)
+    assert agreed(trainer) == ["malformed_row"] and trainer.state.global_step == 2
+    for row in first | second:
+        with pytest.raises(TrainingFault, match=f"row {row} of the training set"):
+            trained("ddp", data=numbered(40, bad=[row]), **settings)
 
 
 @pytest.mark.parametrize("by", ["control", "call"])

@@ -8,7 +8,7 @@ import torch
 
 from ...data import origins
 from ...data.expectations import Expectations, datasets_of, expectations, if_used, is_stored, is_used
-from ...data.flaws import Flaw, class_problem, malformed_row, merged, out_of_range
+from ...data.flaws import Flaw, class_problem, if_reached, malformed_row, merged, out_of_range
 from ...data.table import IGNORED, Array, Block, Table
 from ...incidents import TRAINING_SET, Incident, defaults, finding
 from ...upstream import arrow
@@ -77,6 +77,7 @@ def _read(column: str, expected: Expectations, block: Block) -> tuple[_Seen, lis
 def _conclude(run: Run, name: str, blocks: list[tuple[_Seen, list[Flaw]]]) -> list[Incident]:
     record = origins.record_of(run.trainer, run.preparations, name)
     flaws = merged(each for _, found in blocks for each in found)
+    flaws = [if_reached(each, run.trainer, name, run.is_preview) for each in flaws]
     found = [malformed_row(each, name, origins.of_rows(record, each.rows)) for each in flaws]
     if name == TRAINING_SET and not found:
         found += _one_class(run, name, [seen for seen, _ in blocks])

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...data import origins
 from ...data.expectations import datasets_of, expectations, if_used, is_stored, is_stream, is_used
-from ...data.flaws import Flaw, RowRules, malformed_row, merged
+from ...data.flaws import Flaw, RowRules, if_reached, malformed_row, merged
 from ...data.table import Array, Table
 from ...incidents import Incident, check_skipped, defaults
 from ...upstream import arrow, collation
@@ -44,7 +44,8 @@ class Rows(Check):
 
 def _survey(run: Run, title: str, name: str, dataset: Any, rules: RowRules) -> Survey:
     def conclude(blocks: list[list[Flaw]]) -> list[Incident]:
-        flaws = merged(flaw for block in blocks for flaw in block)
+        found = merged(flaw for block in blocks for flaw in block)
+        flaws = [if_reached(each, run.trainer, name, run.is_preview) for each in found]
         record = origins.record_of(run.trainer, run.preparations, name)
         return if_used(run.trainer, name, (malformed_row(flaw, name, _indices(record, flaw)) for flaw in flaws))
 
