@@ -206,7 +206,7 @@ class Loop:
             if self._buckets and (obstacle := self._buckets.complete(Argument.MODEL.of(args, kwargs))):
                 context.journal.record(check_skipped(engines.NAN_SAFE, obstacle))
         self._checks.call("on_batch", context.steps_done + 1, progress.batch)
-        loss = self._stepper.recorder.record(partial(self._stepper.splitter.micro_batch, call), args, kwargs)
+        loss = self._stepper.micro_batch(call, args, kwargs)
         progress.batch = None
         self._filter.pause(Seams.caller())
         return loss

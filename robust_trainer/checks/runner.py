@@ -59,6 +59,7 @@ class Runner:
         self._run, self._ranks, self._record, self._added, self._surveyor = run, ranks, record, added, surveyor
         self._members: dict[str, _Member] = {}
         self._names: list[str] = []
+        self._adopted: int | None = None  # how many of the added checks
         self._listeners: dict[Hook, list[_Member]] = {}
         self._past: list[EarlyHook] = []
         self._saved: Mapping[str, Any] = {}
@@ -87,9 +88,14 @@ class Runner:
 
     def call(self, hook: Hook, step: int, *args: Any) -> None:
         """Calls a hook on this rank. Its findings are dated to `step`."""
-        self._ask(hook, step, *args)
-        if self._ranks.world == 1 and self.pending:
-            self.exchange()
+        if self.wants(hook):
+            self._ask(hook, step, *args)
+            if self._ranks.world == 1 and self.pending:
+                self.exchange()
+
+    def wants(self, hook: Hook) -> bool:
+        """Whether any check may have to be called for this hook now."""
+        return self._adopted != len(self._added) or bool(self._listeners.get(hook))
 
     def post(self, findings: Iterable[Incident], step: int) -> None:
         """Hands in findings that the core made on this rank."""
@@ -143,7 +149,7 @@ class Runner:
                 member.check.load_state_dict(self._saved[member.name])
 
     def _ask(self, hook: Hook, step: int, *args: Any) -> None:
-        if len(self._names) < len(built_in()) + len(self._added):
+        if self._adopted != len(self._added):
             self._adopt(step)
         for member in self._listeners.get(hook, ()):
             if member.check.follows_steps or hook not in _STEP_HOOKS:
@@ -151,7 +157,7 @@ class Runner:
 
     def _adopt(self, step: int) -> None:
         """Takes on the checks that are new. One that comes late still gets its state, and the hooks that it missed."""
-        everyone = [*(cls() for cls in built_in()), *self._added]
+        everyone, self._adopted = [*(cls() for cls in built_in()), *self._added], len(self._added)
         for check in everyone[len(self._names) :]:
             name = check.name or type(check).__name__
             self._names.append(name := f"{name} #{len(self._names) - len(built_in())}" if name in self._names else name)
@@ -166,10 +172,11 @@ class Runner:
     def _enlist(self, members: Iterable[_Member]) -> None:
         self._members = {each.name: each for each in members}
         self._listeners = {
-            hook: [each for each in self._members.values() if _implements(each.check, hook)] for hook in get_args(Hook)
+            hook: [each for each in self._members.values() if _may_listen(each.check, hook)] for hook in get_args(Hook)
         }
 
     def _collect(self, member: _Member, step: int, produce: Callable[..., Findings], *args: Any) -> None:
+        followed = member.check.follows_steps
         try:
             made = produce(*args)
             for item in [made] if isinstance(made, Incident) else made or ():
@@ -182,7 +189,12 @@ class Runner:
         except Exception as error:
             self._findings.append(replace(check_skipped(member.name, error), step=step))
             self._enlist(each for each in self._members.values() if each.name != member.name)
+        if member.check.follows_steps != followed:
+            self._enlist(self._members.values())
 
 
-def _implements(check: Check, hook: Hook) -> bool:
+def _may_listen(check: Check, hook: Hook) -> bool:
+    """A built-in check begins to follow the steps only in a hook of its own. A user's may be told to at any time."""
+    if hook in _STEP_HOOKS and not check.follows_steps and type(check) in built_in():
+        return False
     return getattr(getattr(check, hook), "__func__", None) is not getattr(Check, hook)

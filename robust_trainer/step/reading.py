@@ -70,4 +70,5 @@ def _scalar(value: Any, device: torch.device) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         return torch.full((), float(value), device=device)
     tensor = value if type(value) is torch.Tensor else local(value)  # a sharded norm is not finite if a part is not
-    return (tensor.mean() if tensor.dim() else tensor).to(device)
+    tensor = tensor.mean() if tensor.dim() else tensor
+    return tensor if tensor.device == device else tensor.to(device)

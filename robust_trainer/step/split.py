@@ -60,22 +60,30 @@ class Splitter:
         self._context, self._trainer, self._mode = context, context.trainer, mode
         self._too_large = context.memory.too_large
 
-    def _run(self, task: _Task, model: Any, whole: Callable[[], Any], in_pieces: Callable[[], Any]) -> Any:
-        attempt, failed = whole, False
+    def _in_pieces(self, task: _Task, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """What `call` would return for the whole batch."""
+        raise NotImplementedError
+
+    def _run(self, task: _Task, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        is_split = failed = False
         while True:
             try:
-                result = attempt()
+                if not is_split:
+                    self._admit(task.batch)
+                    return call(*args, **kwargs)
+                result = self._in_pieces(task, call, args, kwargs)
                 break
             except _TooLarge:
                 pass
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
+                model = Argument.MODEL.of(args, kwargs)
                 if reason := self._obstacle(task.running) or self._deadlock(task, model, error):
                     self._context.progress.batch, self._context.progress.unsplit = task.batch, reason
                     raise
                 in_backward, failed = phases.arose_in(error, "backward"), True
-                task.has_gradients |= in_backward or attempt is in_pieces
+                task.has_gradients |= in_backward or is_split
                 if in_backward and task.is_last_piece:
                     task.is_logged = True
                 elif not task.is_logged:
@@ -85,7 +93,7 @@ class Splitter:
                 training_loop.skip_buffer_broadcast(model)
             if failed:
                 clear_device_cache(garbage_collection=True)
-            attempt = in_pieces
+            is_split = True
         if failed:
             self._report(task.batch)
         return result
@@ -193,14 +201,8 @@ class StepSplitter(Splitter):
     def micro_batch(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batch = Argument.INPUTS.of(args, kwargs)
         self._task = task = _Task(batch, batch, rl.Mark(self._trainer, "train"))
-
-        def whole() -> Any:
-            self._admit(batch)
-            return call(*args, **kwargs)
-
         try:
-            model = Argument.MODEL.of(args, kwargs)
-            return self._run(task, model, whole, lambda: self._in_pieces(task, call, args, kwargs))
+            return self._run(task, call, args, kwargs)
         finally:
             self._task = None
 
@@ -247,12 +249,9 @@ class EvaluationSplitter(Splitter):
     def loss(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = Argument.LOSS_INPUTS.of(args, kwargs)
         batch = dict(given) if isinstance(given, Mapping) else given  # the loss may pop the labels
-        task = _Task(batch, batch, rl.Mark(self._trainer, "eval"))
+        return self._run(_Task(batch, batch, rl.Mark(self._trainer, "eval")), call, args, kwargs)
 
-        def whole() -> Any:
-            self._admit(batch)
-            return call(*args, **kwargs)
-
+    def _in_pieces(self, task: _Task, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         def run_piece(piece: Batch, share: float | None, _: bool) -> tuple[torch.Tensor, Any]:
             inputs = Argument.LOSS_INPUTS.replaced(dict(piece), args, kwargs)
             if (num_items := Argument.LOSS_ITEMS.of(args, kwargs)) is not None:
@@ -261,10 +260,7 @@ class EvaluationSplitter(Splitter):
             loss, outputs = result if isinstance(result, tuple) else (result, None)
             return _weighed(loss, share), outputs if self.needs_outputs or outputs is None else {}
 
-        def in_pieces() -> Any:
-            losses, outputs = zip(*self._each_piece(task, batch, run_piece, is_logged=False), strict=True)
-            if outputs[0] is None:
-                return sum(losses)
-            return sum(losses), pieces.joined(outputs, self._pieces(batch), batch)
-
-        return self._run(task, Argument.MODEL.of(args, kwargs), whole, in_pieces)
+        losses, outputs = zip(*self._each_piece(task, task.batch, run_piece, is_logged=False), strict=True)
+        if outputs[0] is None:
+            return sum(losses)
+        return sum(losses), pieces.joined(outputs, self._pieces(task.batch), task.batch)

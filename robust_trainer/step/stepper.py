@@ -15,7 +15,7 @@ from ..context import Context
 from ..curves.divergence import ORDINARY_RL_NORM, Detector
 from ..incidents import Incident, check_skipped
 from ..upstream import authors, deepspeed, engines, optimizer, training_loop
-from ..upstream.calls import Argument
+from ..upstream.calls import Args, Argument, Kwargs
 from ..upstream.kinds import generates_in_step, is_rl
 from ..upstream.seams import Seam, Seams
 from . import messages
@@ -76,7 +76,7 @@ class Stepper:
             self._replays = False
             context.journal.record(check_skipped(engines.REPLAY, "this trainer generates inside its step"))
         self.recorder = Recorder(trainer)
-        self.splitter = StepSplitter(context, self.recorder)
+        self._splitter = StepSplitter(context, self.recorder)
         self.skips, self.applied, self._last_sound = Skips(), 0, 0
         self._weights_are_finite, self._is_signalled = weights_are_finite, is_signalled
         self.detector = Detector(judge_loss=not is_rl(trainer))
@@ -84,19 +84,24 @@ class Stepper:
         self._callbacks_clean: bool | None = None  # then non-finite gradients are their routine; at first unknown
         self._attempt: Attempt | None = None
         self._result: Result | None = None
-        self._withholding = Seams(trainer)
+        self._withholding, self._at_backward, self._sees_backward = Seams(trainer), Seams(trainer), False
 
     def attach(self, seams: Seams) -> None:
         seams.push(self._withholding)
+        seams.push(self._at_backward)
+        self._attach_backward()
         if training_loop.prepares_its_own_inputs(self._trainer):
             seams.around(Seam.PREPARE, self.recorder.prepare)
-        self.splitter.attach(seams)
-        seams.around(Seam.BACKWARD, self._backward)
+        self._splitter.attach(seams)
         if not self._context.engine.steps_in_backward:
             seams.around(Seam.NORM, self._norm)
             seams.around(Seam.ON_PRE_OPTIMIZER_STEP, self._before_update)
         elif obstacle := deepspeed.attach(seams, self._trainer, self._engine_step):
             self._context.journal.record(check_skipped(engines.SKIP, obstacle))
+
+    def micro_batch(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        self._attach_backward()  # a check may have been added
+        return self.recorder.record(partial(self._splitter.micro_batch, call), args, kwargs)
 
     def restore(self, skips: Skips, detector: Detector) -> None:
         """Goes on from a checkpoint."""
@@ -118,6 +123,14 @@ class Stepper:
         if result is not None and result.step.outcome == "skipped":
             self._withholding.close()
         return result
+
+    def _attach_backward(self) -> None:
+        """Most runs need not see a loss before it is differentiated, and are spared this seam."""
+        if not self._sees_backward and (
+            self._context.engine.steps_in_backward or self._context.checks.wants("on_loss")
+        ):
+            self._at_backward.around(Seam.BACKWARD, self._backward)
+            self._sees_backward = True
 
     def _backward(self, call: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
         if batch := self.recorder.note_loss(loss):

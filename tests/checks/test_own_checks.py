@@ -108,6 +108,26 @@ def test_a_check_that_has_seen_enough_steps_still_gets_the_end():
     assert seen == [1, 2, "end"]
 
 
+@pytest.mark.parametrize("how", ["added", "woken"])
+def test_a_check_can_begin_to_follow_the_steps_late(how):
+    seen = []
+
+    class Late(Check):
+        follows_steps = how == "added"
+
+        def on_loss(self, run, loss, num_items):
+            seen.append(run.steps_done + 1)
+
+    def begin(state, **_):
+        if state.global_step == 2:
+            trainer.add_check(check) if how == "added" else setattr(check, "follows_steps", True)
+
+    check = Late()
+    trainer = kit.make(checks=[check] * (how == "woken"), init={"callbacks": [On(step_end=begin)]})
+    trainer.train()
+    assert seen == [3, 4] and "backward" not in vars(trainer.accelerator)
+
+
 def test_a_step_tells_its_outcome():
     assert steps_of(kit.make(cls=poisoned("Trainer", {2})))[:2] == [("applied", False, False), ("skipped", True, True)]
     assert steps_of(kit.make(cls=poisoned("Trainer", {1}, once=True)))[0] == ("healed", False, False)
