@@ -35,7 +35,7 @@ from kit.ranks import free_port
 CASES = [*(f"{size}-{workload}" for size in ("toy", "smol") for workload in workloads.KINDS), "toy-trainer-ddp"]
 GPU = torch.cuda.is_available()
 CONTEXT = multiprocessing.get_context("spawn" if GPU else "fork")  # CUDA cannot fork
-DEPTHS = 160  # frames, which span about one chunk of CPython's stack
+DEPTHS = 120  # frames of `descend`, at 136 bytes each, fill one 16 KiB chunk of CPython 3.11's stack
 SETTLED = 8  # steps after which the one-off checks and the warm-up are over
 
 
