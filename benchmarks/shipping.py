@@ -1,6 +1,6 @@
 """The checks of what is shipped, on real models: whether they stay quiet, and what they cost.
 
-    python -m benchmarks.shipping [--only quiet cost] [--rounds 10]
+    python -m benchmarks.shipping [--only quiet cost] [--rounds 60]
 
 The exit code is 1 if a healthy run draws one of their warnings, or if the faulty one draws none.
 """
@@ -10,6 +10,7 @@ import contextlib
 import io
 import logging
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -125,6 +126,15 @@ def timed(action, *args):
     return time.perf_counter() - start
 
 
+def save_times(trainer, is_guarded, save, *args, flushes=False):
+    """The time of a whole save, and that of upstream's writer together with the proof, if there is one."""
+    trainer.guard = type(trainer.guard)(enabled=is_guarded)
+    with clocked(*((Witness, "write") if is_guarded else (transformers.Trainer, "_save"))) as written:
+        whole = timed(save, *args) + (timed(os.sync) if flushes else 0)
+    shutil.rmtree("out")
+    return whole, written[0]
+
+
 def cost(rounds):
     print("| Run | These checks | The proof | A checkpoint | save_model | The same, flushed |\n" + "|---" * 6 + "|")
     for lora in (False, True):
@@ -132,29 +142,23 @@ def cost(rounds):
         clock = clocked(Runner, "_collect", lambda _, member, *__: bool(CODES & {*member.check.codes}))
         with clock as checks, contextlib.redirect_stdout(io.StringIO()):
             trainer.train()
-        saves, flushed, checkpoints, proofs = [], [], [], []
-        for _ in range(rounds):
-            with clocked(Witness, "_look") as proof:
-                trainer.save_model("final")
-            guard, trainer.guard = trainer.guard, type(trainer.guard)(enabled=False)
-            os.sync()
-            saves.append(timed(trainer.save_model, "stock"))
-            flushed.append(saves[-1] + timed(os.sync))
-            checkpoints.append(timed(trainer._save_checkpoint, trainer.model, None))
-            trainer.guard = guard
-            proofs += proof
-            for folder in ("final", "stock", "out"):
-                shutil.rmtree(folder)
-        proof = median(proofs)
-        cells = [f"{checks[0]:.2f} s", f"{proof:.3f} s"]
-        cells += [f"{whole:.2f} s ({proof / whole:.0%})" for whole in map(median, (checkpoints, saves, flushed))]
+        os.sync()
+        saves = {True: [], False: []}
+        for is_guarded in random.Random(0).sample([*saves] * rounds, 2 * rounds):
+            saves[is_guarded].append(save_times(trainer, is_guarded, trainer.save_model))
+        flushed = [save_times(trainer, False, trainer.save_model, flushes=True) for _ in range(10)]
+        checkpoints = [save_times(trainer, False, trainer._save_checkpoint, trainer.model, None) for _ in range(10)]
+        # The proof begins during the write, so what it costs is a difference between two saves.
+        proof = median(written for _, written in saves[True]) - median(written for _, written in saves[False])
+        wholes = (median(whole for whole, _ in times) for times in (checkpoints, saves[False], flushed))
+        cells = [f"{checks[0]:.2f} s", f"{proof:.3f} s", *(f"{each:.2f} s ({proof / each:.0%})" for each in wholes)]
         print(f"| {'LoRA' if lora else 'Full'} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=["quiet", "cost"], default=["cost", "quiet"])
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=60)
     options = parser.parse_args()
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()

@@ -16,6 +16,7 @@ from ..upstream.seams import Seam
 from ..upstream.tensors import all_weights, identity, plain_name, readable, state_of
 from . import trained
 from .comparison import Comparer, Comparison, UnreadableFile, Weights
+from .fingerprints import Fingerprints
 
 UNSAVED_FILE = "unsaved_weights.safetensors"
 OWN_LAYOUT = "the script saves the model in a layout of its own"
@@ -54,10 +55,22 @@ class Proof:
         return not self.skipped and bool(self.defect or self.missing or self.altered or self.misfits)
 
 
-def prove(trainer: Trainer, start: Proof, gathered: Weights, tracked: Mapping[str, int]) -> Proof:
+def begin_proof(trainer: Trainer, fingerprints: Fingerprints) -> None:
+    """Call as upstream begins to write. A script's writer, or an engine, might edit or free the weights meanwhile."""
+    with suppress(Exception):  # as when no thread can be started
+        engine = engines.engine_of(trainer)
+        is_plain = engines.PROOF in engine.features and not engine.sharded and not adapters.configs(trainer.model)
+        if is_plain and not saving.has_own_writer(trainer):
+            fingerprints.take_live(trainer.model.parameters())
+
+
+def prove(
+    trainer: Trainer, start: Proof, gathered: Weights, tracked: Mapping[str, int], fingerprints: Fingerprints
+) -> Proof:
     """Fills in a proof. An engine that shards has `gathered` the weights; `tracked` is from before the training."""
+    fingerprints.take_stored(start.folder)
     model, engine, folder = without_wrappers(trainer.model), engines.engine_of(trainer), start.folder
-    own_writer = saving.has_own_writer(trainer)
+    own_writer = not fingerprints.has_begun and saving.has_own_writer(trainer)  # `begin_proof` has asked
     subject, prefix = saving.saved_part(model) if own_writer and layout.has_config(folder) else (model, "")
     if obstacle := _obstacle(trainer, subject, folder, own_writer):
         return replace(start, skipped=obstacle)
@@ -65,7 +78,7 @@ def prove(trainer: Trainer, start: Proof, gathered: Weights, tracked: Mapping[st
     whole = {plain_name(name): each for name, each in gathered.items()} if engine.sharded else {}
     without_hooks = engine.sharded or (own_writer and authors.intercepts_state(model))
     live = whole | (all_weights(model) if without_hooks else state_of(model))
-    comparer = Comparer(_below(prefix, live), _below(prefix, whole), engine.sharded)
+    comparer = Comparer(_below(prefix, live), _below(prefix, whole), engine.sharded, fingerprints)
     try:
         found = (comparer.adapters if adapters.configs(subject) else comparer.model)(subject, folder)
         defect = _defect(subject, folder, found, own_writer)

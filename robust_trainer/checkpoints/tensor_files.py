@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-_MAPPED = 32 << 20  # bytes
+MOST_RESIDENT = 32 << 20  # bytes that are read through one mapping of a file
 
 
 def tensors_in(file: Path) -> Iterator[tuple[str, torch.Tensor]]:
@@ -39,7 +39,7 @@ def readers(file: Path) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
 
     def read(name: str) -> torch.Tensor:
         nonlocal opened, mapped
-        if mapped > _MAPPED:
+        if mapped > MOST_RESIDENT:
             opened, mapped = safe_open(file, framework="pt"), 0
         tensor: torch.Tensor = opened.get_tensor(name)
         mapped += tensor.nbytes

@@ -17,7 +17,8 @@ from ..upstream import adapters, authors, layout, saving
 from ..upstream.calls import Args, Argument, Kwargs
 from ..upstream.kinds import Trainer
 from .comparison import Weights
-from .proof import OWN_LAYOUT, UNSAVED_FILE, Proof, prove
+from .fingerprints import Fingerprints
+from .proof import OWN_LAYOUT, UNSAVED_FILE, Proof, begin_proof, prove
 
 _MOST_FILES = 1000  # of a subfolder, which may hold a dataset
 Stamps = dict[str, tuple[int, int]]  # the size and the time of each file
@@ -45,8 +46,10 @@ class Witness:
         folder = self._folder(Argument.OUTPUT_DIR.of(args, kwargs))
         self._before[folder] = self._before[folder] if folder in self._before else _stamps(folder)
         gathered = dict(Argument.STATE_DICT.of(args, kwargs) or {})  # the writer empties the one that it is given
-        result = call(*args, **kwargs)
-        self._look(folder, gathered)
+        with Fingerprints() as fingerprints:
+            begin_proof(self._trainer, fingerprints)
+            result = call(*args, **kwargs)
+            self._look(folder, gathered, fingerprints)
         return result
 
     def stand_down(self) -> None:
@@ -61,17 +64,17 @@ class Witness:
             if look is None and is_untouched and saving.has_own_writer(self._trainer):  # any model there is another's
                 look = _Look(Proof(folder, self._is_checkpoint, skipped=OWN_LAYOUT), {})
             elif look is None or (folder.is_dir() and look.stamps != _of_the_model(stamps)):
-                look = self._look(folder, {})
+                look = self._look(folder, {}, Fingerprints())
             yield self._excused(look.proof, stamps)
 
     def _folder(self, given: Any) -> Path:
         return Path(given if isinstance(given, str | os.PathLike) else str(self._trainer.args.output_dir)).absolute()
 
-    def _look(self, folder: Path, gathered: Weights) -> _Look:
+    def _look(self, folder: Path, gathered: Weights, fingerprints: Fingerprints) -> _Look:
         proof = Proof(folder, self._is_checkpoint and folder == self._declared)
         try:
             with undisturbed(self._trainer.args.device):
-                proof = prove(self._trainer, proof, gathered, self._tracked)
+                proof = prove(self._trainer, proof, gathered, self._tracked, fingerprints)
         except Exception as error:
             proof = replace(proof, skipped=f"{type(error).__name__}: {error}")
         self._looks[folder] = _Look(proof, _of_the_model(_stamps(folder)))
