@@ -53,7 +53,7 @@ class Loop:
         self._seams = Seams(context.trainer)
         self._feed = Feed(context, resumed=origin.checkpoint is not None)
         self._resumed = Resumed(origin.checkpoint, None, None, origin.record.inexact) if origin.checkpoint else None
-        self._filter = NanFilter(context.trainer)
+        self._filter, self._is_rl = NanFilter(context.trainer), is_rl(context.trainer)
         self._buckets: NanSafeBuckets | None = None
         self._train_loss: float | None = None
         self._begun = self._judged = self._had_finished = False
@@ -261,7 +261,7 @@ class Loop:
             self._train_loss = logs["train_loss"] = self._mean_loss(logs["train_loss"])
             logs[SKIPPED_STEPS] = 0
         elif self._in_step_end and "loss" in logs and self._trainer.control.should_log:
-            self._meter.close_window(logs, rewards=is_rl(self._trainer))
+            self._meter.close_window(logs, rewards=self._is_rl)
         history = self._context.journal.history
         counts = {SKIPPED_STEPS: self._stepper.skips.total, WARNINGS: history.warnings.total(), ERRORS: history.errors}
         logs.update({key: count for key, count in counts.items() if count})

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 _TWISTER_BYTES = 625 * 4  # MT19937's 624 words, and its position among them
+_PYTHON = vars(random)["_inst"]  # the generator behind the module's functions
+_PYTHON_BYTES = (ctypes.c_char * random.Random.__basicsize__).from_address(id(_PYTHON))
 
 
 class RandomState(NamedTuple):
@@ -29,12 +31,14 @@ class RandomState(NamedTuple):
 class Generators:
     """Python's, NumPy's and torch's global generators, and those of some devices.
 
-    NumPy takes 78 µs to hand over its state, a third of what guarding a healthy step costs, and few steps draw from
-    it. So one reading serves until the generator's raw bytes, which take 1 µs to read, are first seen to move.
+    NumPy takes 78 µs to hand over its state and Python 22, beside some 300 for all the rest of guarding a step, and few
+    steps draw from them. So one reading serves until the generator's raw bytes, which take 1 µs, are seen to move.
     """
 
     def __init__(self, devices: list[torch.device]) -> None:
         self._devices = [(device, torch.get_device_module(device)) for device in devices if device.type != "cpu"]
+        self._python: Any = None
+        self._python_mark: object = None
         self._numpy = np.random.get_state(legacy=False)
         self._source = np.random.mtrand.get_bit_generator()  # held, so that its bytes stay where they are
         self._idle: bytes | None = None
@@ -43,10 +47,12 @@ class Generators:
             self._idle = self._bytes.raw
 
     def state(self) -> RandomState:
+        if (mark := (_PYTHON_BYTES.raw, _PYTHON.gauss_next)) != self._python_mark:
+            self._python, self._python_mark = random.getstate(), mark
         if not self._idle or self._idle != self._bytes.raw or np.random.mtrand.get_bit_generator() is not self._source:
             self._numpy, self._idle = np.random.get_state(legacy=False), None
         devices = [(device, module.get_rng_state(device)) for device, module in self._devices]
-        return RandomState(random.getstate(), self._numpy, torch.get_rng_state(), devices)
+        return RandomState(self._python, self._numpy, torch.get_rng_state(), devices)
 
 
 @contextmanager

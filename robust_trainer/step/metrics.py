@@ -91,7 +91,7 @@ class Meter:
 
     def correct(self, running_loss: torch.Tensor, left_over: list[torch.Tensor]) -> None:
         """Takes bad and superseded losses out of upstream's running sum. Those `left_over` have led to no step."""
-        if self._filters and not all(each.isfinite().all() for each in left_over):
+        if left_over and self._filters and not all(each.isfinite().all() for each in left_over):
             self._window.rewritten = self._distorted = True
         if self._window.rewritten:
             running_loss.fill_(self._window.running_sum.value)

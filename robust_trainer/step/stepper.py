@@ -172,7 +172,8 @@ class Stepper:
         any_findings, _, _ = first.reading.flags
         if any_findings:
             context.checks.exchange()
-        self._rollouts.take(first.reading.counts)
+        if first.reading.counts[0]:
+            self._rollouts.take(first.reading.counts)
         if first.gradients == "non_finite" and self._replays and renorm and not self._is_routine(first.reading):
             attempt = replay(context, recorder, first, lambda losses: self._read(renorm(), losses, []))
 
