@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 from xxhash import xxh3_128_intdigest
 
@@ -55,7 +56,8 @@ class Fingerprints(ThreadPoolExecutor):
 
     def _hash_live(self, weights: Iterable[torch.Tensor]) -> None:
         for each in filter(_is_plain, weights):
-            data = each.detach().cpu().reshape(-1).view(torch.uint8).numpy()
+            # `Tensor.numpy` would forbid any later resizing of the weight's storage.
+            data = np.from_dlpack(each.detach().cpu().reshape(-1).view(torch.uint8))
             self._live[identity(each)] = _TYPES[each.dtype], tuple(each.shape), xxh3_128_intdigest(data.data)
 
     def _hash_stored(self, file: Path, places: Iterator[_Place]) -> None:

@@ -61,6 +61,12 @@ def test_nothing_is_hashed_beside_a_writer_of_the_scripts_own(compared):
     assert verdicts_after(lambda: None, model) == [] and len(compared) == len(load_file(FILE))
 
 
+def test_hashing_leaves_the_storage_of_the_weights_resizable():
+    model = kit.causal_lm()
+    assert verdicts_after(lambda: None, model) == []
+    assert all(each.untyped_storage().resizable() for each in model.parameters())
+
+
 EDITS = {
     "one bit": (
         lambda tensors: {UP: tensors[UP].nextafter(torch.ones(())).where(is_last(tensors[UP]), tensors[UP])},
