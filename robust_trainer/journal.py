@@ -45,6 +45,14 @@ class History:
     write_failed: bool = False
     telling: bool = False
 
+    def count(self, incident: Incident) -> int:
+        """Counts it, and returns how many of its code there have been."""
+        self.codes[incident.code] += 1
+        self.errors += incident.severity == "error"
+        if incident.severity == "warning":
+            self.warnings[incident.code] += 1
+        return self.codes[incident.code]
+
 
 def graded(incident: Incident, config: GuardConfig) -> Incident | None:
     """The incident at the severity that the user chose for its code; `None` if it is ignored."""
@@ -73,11 +81,7 @@ class Journal:
             return
         if recovered and incident.severity == "error":
             incident = replace(incident, severity="warning")
-        count = history.codes[incident.code] = history.codes[incident.code] + 1
-        history.errors += incident.severity == "error"
-        if incident.severity == "warning":
-            history.warnings[incident.code] += 1
-        if count > KEPT:
+        if (count := history.count(incident)) > KEPT:
             if count.bit_count() > 1 and incident.severity != "error":
                 return
             incident = replace(incident, details=incident.details | {"count": count})
@@ -110,22 +114,13 @@ class Journal:
 
     def record_alone(self, found: Incident, writes: bool = True) -> None:
         """For a stall or a death, which no rank can share with another. It works in any thread, and never raises."""
-        if (incident := graded(found, self.config)) is None:
-            return
-        incident, history = (
-            replace(incident, details=incident.details | {"attempt": self.history.attempt}),
-            self.history,
-        )
-        history.codes[incident.code] += 1
-        history.errors += incident.severity == "error"
-        if incident.severity == "warning":
-            history.warnings[incident.code] += 1
-        if history.codes[incident.code] > KEPT:
+        incident = graded(replace(found, details=found.details | {"attempt": self.history.attempt}), self.config)
+        if incident is None or (count := self.history.count(incident)) > KEPT:
             return
         self.incidents.append(incident)
         if writes:
             self._write(incident)
-            if history.codes[incident.code] == 1:
+            if count == 1:
                 logger.log(logging.INFO if incident.severity == "info" else logging.WARNING, "%s", incident)
         with suppress(Exception):
             self.listener(incident)
@@ -138,12 +133,8 @@ class Journal:
         """Prints what the run warned about, if anything."""
         if self.history.warnings and self.is_main:
             counts = ", ".join(f"{code} x{count}" for code, count in self.history.warnings.items())
-            folder = printable(shlex.quote(str(self.output_dir)))
-            logger.warning(
-                "robust_trainer: this run had warnings: %s.\n  For causes and remedies: robust-trainer report %s",
-                counts,
-                folder,
-            )
+            command = f"robust-trainer report {printable(shlex.quote(str(self.output_dir)))}"
+            logger.warning("robust_trainer: this run had warnings: %s.\n  For causes and remedies: %s", counts, command)
 
     def _said_before(self, incident: Incident) -> bool:
         if not incident.is_a("check_skipped"):
@@ -154,10 +145,8 @@ class Journal:
 
     def _write(self, incident: Incident) -> None:
         time = datetime.now(UTC).isoformat(timespec="seconds")
-        line = json.dumps(
-            {"format_version": INCIDENTS_FORMAT, "run": self.history.run, "time": time, **asdict(incident)}
-        )
-        path = self.output_dir / INCIDENTS_FILE
+        entry = {"format_version": INCIDENTS_FORMAT, "run": self.history.run, "time": time, **asdict(incident)}
+        line, path = json.dumps(entry), self.output_dir / INCIDENTS_FILE
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a+b") as file:

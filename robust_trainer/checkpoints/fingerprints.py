@@ -4,7 +4,6 @@ Comparing two copies is bound by the speed of memory, and the writer leaves most
 that a stored tensor is intact. Whatever it leaves open, or fails on, is compared value by value.
 """
 
-import json
 import mmap
 from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -75,13 +74,10 @@ def _mapped(file: Path) -> memoryview:
 
 def _places(file: Path) -> list[_Place]:
     """From the file's header. Through safetensors' own reader, the hashing takes nearly twice as long."""
-    with file.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        start = stream.tell()
+    start, header = layout.safetensors_header(file)
     return [
         (name, each["dtype"], tuple(each["shape"]), start + each["data_offsets"][0], start + each["data_offsets"][1])
         for name, each in header.items()
-        if name != "__metadata__"
     ]
 
 

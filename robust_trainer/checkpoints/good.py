@@ -4,13 +4,12 @@ It imports no torch: the tensors were judged when they were saved, and that verd
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..upstream import layout
 from . import digests
-from .record import Record
+from .record import Record, record_in
 
 BAD_OPTIMIZER = "its optimizer state is not finite"
 
@@ -39,9 +38,7 @@ class Contents(NamedTuple):
 
 def contents(path: Path, thorough: bool = False, wanted: Callable[[str], bool] = lambda _: True) -> Contents:
     """Compares the `wanted` files with their digests. Another rank's file that is absent may be on another node."""
-    record = Record()
-    with suppress(OSError, ValueError):
-        record = Record.read(path)
+    record = record_in(path)
     known = {
         name: digest
         for name, digest in record.files.items()

@@ -11,8 +11,7 @@ from pathlib import Path
 from ..context import Context
 from ..upstream import layout, saving
 from . import good, overwrite
-from .leftovers import record_in
-from .record import STATE_FILE, Record
+from .record import STATE_FILE, Record, record_in
 from .resume import Origin
 from .save import Save
 

@@ -1,16 +1,9 @@
 """Finds the checkpoints that an earlier run left in a folder, at higher steps than the latest run has reached."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from ..upstream import layout
-from .record import Record
-
-
-def record_in(checkpoint: Path) -> Record:
-    with suppress(OSError, ValueError):
-        return Record.read(checkpoint)
-    return Record()
+from .record import record_in
 
 
 def ahead_of_latest_run(checkpoints: list[Path]) -> list[Path]:

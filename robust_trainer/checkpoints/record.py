@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -52,10 +53,8 @@ class Record:
         }
 
     def with_states(self, states: dict[str, Any]) -> Record:
-        others = dict(states)
-        return replace(
-            self, progress_judged=others.pop(MOVEMENT, False), rollouts=others.pop(ROLLOUTS, None), checks=others
-        )
+        others = {name: state for name, state in states.items() if name not in (MOVEMENT, ROLLOUTS)}
+        return replace(self, progress_judged=states.get(MOVEMENT, False), rollouts=states.get(ROLLOUTS), checks=others)
 
     def write(self, folder: Path) -> None:
         # In place, because a new file would change the folder's time, by which upstream's rotation goes.
@@ -84,3 +83,10 @@ class Record:
         except (LookupError, TypeError, AttributeError, OverflowError) as error:
             raise ValueError(f"{STATE_FILE} is damaged ({error!r})") from None
         return record
+
+
+def record_in(checkpoint: Path) -> Record:
+    """A clean one where the file cannot be used."""
+    with suppress(OSError, ValueError):
+        return Record.read(checkpoint)
+    return Record()

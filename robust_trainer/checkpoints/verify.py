@@ -18,8 +18,9 @@ from ..context import Context
 from ..incidents import Incident, Severity, check_skipped, finding, listed
 from ..randomness import undisturbed
 from ..upstream import authors, engines, layout, saving
+from ..upstream.language_model import without_wrappers
 from ..upstream.seams import Seam
-from ..upstream.tensors import plain_name, readable, uncompiled
+from ..upstream.tensors import plain_name, readable
 from .tensor_files import tensors_in
 
 
@@ -35,7 +36,7 @@ def verified(context: Context, checkpoint: Path, loader: Seam, load: Callable[[]
         # Weights that have no place yet may get one from a callback. A finished run is never thrown away for them.
         fatal = loader is Seam.LOAD_WEIGHTS and not authors.has_callback(trainer) and not saving.has_own_writer(trainer)
         with context.checks.optional(engines.VERIFY_LOAD), undisturbed(context.ranks.device):
-            findings = _complete(uncompiled(trainer.model), checkpoint, "error" if fatal else "warning")
+            findings = _complete(without_wrappers(trainer.model), checkpoint, "error" if fatal else "warning")
     context.checks.post(findings, context.steps_done)
     context.checks.exchange()
     return result

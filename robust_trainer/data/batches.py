@@ -60,6 +60,20 @@ def rows_of(batch: Any) -> list[BatchRow] | None:
     return rows if rows and rows[0].labels is not None else None
 
 
+def malformed_batch(name: str, values: Array, expected: Expectations) -> Iterator[Incident]:
+    """For `input_ids` or `labels` that the model does not have."""
+    limit = expected.classes if name == "labels" else expected.vocabulary
+    if limit is not None and len(outside := values[out_of_range(name, values, limit)]):
+        problem, remedy = range_problem(int(outside[0]), limit, expected.labels_are_classes)
+        message = f"a training batch is malformed: {name} {problem}.\n{remedy}"
+        yield finding("malformed_row", message, severity="warning", column=name, value=int(outside[0]))
+
+
+def malformed_rows(rows: list[BatchRow], expected: Expectations) -> Iterator[Incident]:
+    yield from malformed_batch("input_ids", np.concatenate([row.ids for row in rows]), expected)
+    yield from malformed_batch("labels", np.concatenate([row.labels[1:] for row in rows]), expected)
+
+
 class BatchEvidence:
     """What the batches seen so far say. `max_length` is the length at which documents are cut, if known."""
 
@@ -69,17 +83,12 @@ class BatchEvidence:
         self._open_lengths: list[int] = []
         self._last_tokens: set[int] = set()
         self._longest = 0
-        self._outside: dict[str, tuple[int, int]] = {}
 
     def add(self, rows: list[BatchRow]) -> None:
         for row in rows:
             self.counts["rows"] += 1
             self.counts["supervised"] += int(np.count_nonzero(row.labels[1:] >= 0))
             self.counts["padding"] += self._supervised_padding(row)
-            ranges = ("input_ids", row.ids, self.expected.vocabulary), ("labels", row.labels[1:], self.expected.classes)
-            for name, values, limit in ranges:
-                if limit is not None and len(outside := out_of_range(name, values, limit)):
-                    self._outside.setdefault(name, (int(values[outside[0]]), limit))
             for ids, labels in row.documents():
                 if (ids == self.tokens.pad).all():
                     continue
@@ -133,19 +142,9 @@ class BatchEvidence:
         found = [self._eos_not_supervised(), self._double_bos()]
         if self.expected.upstream_loss and shifts_labels:
             padding = self.counts["padding"]
-            found += [
-                padding_supervised(padding, self.counts["supervised"]) if padding else None,
-                self._labels_shifted(),
-            ]
+            found += [padding_supervised(padding, self.counts["supervised"])] if padding else []
+            found.append(self._labels_shifted())
         return [incident for incident in found if incident is not None]
-
-    def range_findings(self) -> list[Incident]:
-        found = []
-        for name, (value, limit) in self._outside.items():
-            problem, remedy = range_problem(name, value, limit)
-            message = f"a training batch is malformed: {name} {problem}.\n{remedy}"
-            found.append(finding("malformed_row", message, severity="warning", column=name, value=value))
-        return found
 
     def _eos_not_supervised(self) -> Incident | None:
         masked, endings = self.counts["masked stops"], self.counts["endings"]

@@ -73,7 +73,7 @@ class RowRules:
         if len(outside) and expected.causal:
             outside = outside[self._in_the_loss(block, labels)[outside]]
         if len(outside):
-            yield _range_flaw("labels", labels, outside, *label_problem(int(labels.values[outside[0]]), expected))
+            yield _range_flaw("labels", labels, outside, expected.classes, expected.labels_are_classes)
 
     def _in_the_loss(self, block: Block, labels: Column) -> Array:
         """Which labels the loss reads: not the first of a row or a packed document, nor those under a mask."""
@@ -142,9 +142,10 @@ def _flaw(column: str, kind: str, rows: Array, problem: str, remedy: str) -> Fla
     return Flaw(column, kind, np.unique(rows), problem, remedy)
 
 
-def _range_flaw(name: str, column: Column, outside: Array, problem: str, remedy: str) -> Flaw:
-    flaw = _flaw(name, "range", column.row_of(outside), problem, remedy)
-    return flaw._replace(values=np.unique(column.values[outside]))
+def _range_flaw(name: str, column: Column, outside: Array, limit: int, is_class: bool = False) -> Flaw:
+    values = column.values[outside]
+    flaw = _flaw(name, "range", column.row_of(outside), *range_problem(int(values[0]), limit, is_class))
+    return flaw._replace(values=np.unique(values))
 
 
 def out_of_range(name: str, values: Array, limit: int) -> Array:
@@ -153,30 +154,22 @@ def out_of_range(name: str, values: Array, limit: int) -> Array:
     return np.flatnonzero(outside & (values != IGNORED) if name == "labels" else outside)
 
 
-def range_problem(name: str, value: int, limit: int) -> tuple[str, str]:
-    """What is wrong with this `value`, and the remedy."""
-    problem = f"holds {value}, but the model's tokens are 0 to {limit - 1}"
+def range_problem(value: int, limit: int, is_class: bool = False) -> tuple[str, str]:
+    """What is wrong with this token or class, and the remedy."""
+    problem = f"holds {value}, but the model's {'classes' if is_class else 'tokens'} are 0 to {limit - 1}"
+    if is_class and value < 0:
+        return problem, f"Filter out rows that have no label, or give them {IGNORED}, which takes them out of the loss."
+    if is_class:
+        return problem, f"Number the classes from 0, or load the model with num_labels={value + 1} or more."
     if value < 0:
         return problem, f"Only labels may be negative, and only {IGNORED}, which takes a token out of the loss."
     return problem, "Use the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer))."
 
 
-def class_problem(value: int, limit: int) -> tuple[str, str]:
-    problem = f"holds {value}, but the model's classes are 0 to {limit - 1}"
-    if value < 0:
-        return problem, f"Filter out rows that have no label, or give them {IGNORED}, which takes them out of the loss."
-    return problem, f"Number the classes from 0, or load the model with num_labels={value + 1} or more."
-
-
-def label_problem(value: int, expected: Expectations) -> tuple[str, str]:
-    limit = expected.classes or 0
-    return class_problem(value, limit) if expected.labels_are_classes else range_problem("labels", value, limit)
-
-
 def outside_the_vocabulary(name: str, column: Column, limit: int | None) -> Flaw | None:
     if limit is None or len(column.holes) or not len(outside := out_of_range(name, column.values, limit)):
         return None
-    return _range_flaw(name, column, outside, *range_problem(name, int(column.values[outside[0]]), limit))
+    return _range_flaw(name, column, outside, limit)
 
 
 def merged(flaws: Iterable[Flaw]) -> list[Flaw]:

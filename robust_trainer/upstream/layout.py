@@ -8,7 +8,7 @@ import json
 import pickletools
 import re
 import zipfile
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ SCHEDULER = "scheduler.pt"
 ADAPTER_CONFIG = "adapter_config.json"
 _ARGUMENTS = "training_args.bin"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_INDEXES = tuple(f"{name}.index.json" for name in _WEIGHTS)
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _NOT_WEIGHTS = re.compile(
     r"(optimizer|scheduler|scaler)\.pt|rng_state.*|training_args\.bin|.*\.(json|txt|md|jinja|model)"
@@ -87,7 +88,7 @@ def rank_of(name: str) -> int | None:
 
 def known_files(path: Path) -> list[str]:
     """The names of upstream's files in a checkpoint. Beside a full model, an adapter in a subfolder is the user's."""
-    full = any((path / f"{name}{suffix}").is_file() for name in _WEIGHTS for suffix in ("", ".index.json"))
+    full = any((path / name).is_file() for name in (*_WEIGHTS, *_INDEXES))
     names = (file.relative_to(path).as_posix() for file in (*path.glob("*"), *path.glob("*/*")) if file.is_file())
     return sorted(name for name in names if is_known(name) and not (full and "/adapter_model." in name))
 
@@ -114,25 +115,15 @@ def checkpoints(output_dir: Path) -> list[Path]:
     return sorted(found, key=lambda path: step_of(path) or 0, reverse=True)
 
 
-def weight_files(path: Path) -> list[Path]:
-    """The files that hold a full model's weights, in the format that upstream prefers. Shards may not exist."""
-    for name in _WEIGHTS:
-        if (path / name).is_file():
-            return [path / name]
-    for name in _WEIGHTS:
-        if (index := path / f"{name}.index.json").is_file():
-            return [path / shard for shard in _shards(index)]
-    return []
+def weight_files(path: Path, order: tuple[str, ...] = (*_WEIGHTS, *_INDEXES)) -> list[Path]:
+    """The files of a full model's weights, in the first format that is there. Shards may not exist."""
+    names = [name for name in order if (path / name).is_file()][:1]
+    return [path / name for name in (_shards(path / names[0]) if names and names[0] in _INDEXES else names)]
 
 
 def pretrained_files(path: Path) -> list[Path]:
-    """Like `weight_files`, in the order of preference that `from_pretrained` has."""
-    for name in _WEIGHTS:
-        if (path / name).is_file():
-            return [path / name]
-        if (index := path / f"{name}.index.json").is_file():
-            return [path / shard for shard in _shards(index)]
-    return []
+    """Unlike a resume, `from_pretrained` prefers sharded safetensors to a single file of torch's."""
+    return weight_files(path, tuple(chain(*zip(_WEIGHTS, _INDEXES, strict=True))))
 
 
 def adapter_file(path: Path) -> list[Path]:
@@ -222,9 +213,8 @@ def rank_defect(path: Path, rank: int, world: int) -> str | None:
         return None
     if has_optimizer(path) and not (path / f"rng_state_{rank}.pth").is_file():
         return f"rng_state_{rank}.pth is missing"
-    if any(path.glob("global_step*/*zero_pp_rank_*")) and not any(
-        path.glob(f"global_step*/*zero_pp_rank_{rank}_*optim*")
-    ):
+    shards = "global_step*/*zero_pp_rank_"
+    if any(path.glob(f"{shards}*")) and not any(path.glob(f"{shards}{rank}_*optim*")):
         return f"the ZeRO shard of rank {rank} is missing"
     return None
 
@@ -250,11 +240,13 @@ def saved_batch_size(path: Path) -> int | None:
 
 
 def _whole(file: Path) -> bool:
+    size = file.stat().st_size
     try:
         if file.suffix == ".json":
-            return file.stat().st_size > LARGEST_JSON or isinstance(read_json(file), dict)
+            return size > LARGEST_JSON or isinstance(read_json(file), dict)
         if file.suffix == ".safetensors":
-            return _whole_safetensors(file)
+            start, entries = safetensors_header(file)
+            return max((each["data_offsets"][1] for each in entries.values()), default=0) + start <= size
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return False
     if file.suffix not in (".pt", ".pth", ".bin"):
@@ -264,12 +256,10 @@ def _whole(file: Path) -> bool:
         return any(start) and (not _ZIP_MAGIC.startswith(start) or zipfile.is_zipfile(stream))
 
 
-def _whole_safetensors(file: Path) -> bool:
-    size = file.stat().st_size
+def safetensors_header(file: Path) -> tuple[int, dict[str, Any]]:
+    """Where the tensors' bytes begin, and the entry of each tensor."""
     with file.open("rb") as stream:
-        start = 8 + int.from_bytes(stream.read(8), "little")
-        if start > min(size, _LARGEST_INDEX):
-            return False
+        if (start := 8 + int.from_bytes(stream.read(8), "little")) > min(file.stat().st_size, _LARGEST_INDEX):
+            raise ValueError("the header is cut off")
         header = json.loads(stream.read(start - 8))
-    ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
-    return bool(start + max(ends, default=0) <= size)
+    return start, {name: entry for name, entry in header.items() if name != "__metadata__"}

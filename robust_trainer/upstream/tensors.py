@@ -67,11 +67,6 @@ def parameters_kept(model: nn.Module) -> Iterator[None]:
         weight.requires_grad_(trained)
 
 
-def uncompiled(model: nn.Module) -> nn.Module:
-    """The model inside a `torch.compile` wrapper."""
-    return getattr(model, "_orig_mod", model)
-
-
 def is_compiled(model: nn.Module) -> bool:
     """Whether any part of the model runs through `torch.compile`."""
     return any("_orig_mod" in each._modules or each._compiled_call_impl is not None for each in model.modules())

@@ -8,7 +8,7 @@ import torch
 
 from ...data import origins
 from ...data.expectations import Expectations, datasets_of, expectations, if_used, is_stored, is_used
-from ...data.flaws import Flaw, class_problem, if_reached, malformed_row, merged, out_of_range
+from ...data.flaws import Flaw, if_reached, malformed_row, merged, out_of_range, range_problem
 from ...data.table import IGNORED, Array, Block, Table
 from ...incidents import TRAINING_SET, Incident, defaults, finding
 from ...upstream import arrow
@@ -70,7 +70,7 @@ def _read(column: str, expected: Expectations, block: Block) -> tuple[_Seen, lis
     limit = expected.classes if labels.dtype.kind == "i" else None
     if limit is None or not len(rows := out_of_range("labels", labels, limit)):
         return _seen_in(labels), []
-    problem, remedy = class_problem(int(labels[rows[0]]), limit)
+    problem, remedy = range_problem(int(labels[rows[0]]), limit, is_class=True)
     return _seen_in(labels), [Flaw(column, "range", block.numbered(rows), problem, remedy, expected.certain)]
 
 

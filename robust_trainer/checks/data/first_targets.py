@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...data.batches import padding_supervised
+from ...data.batches import malformed_batch, padding_supervised
 from ...data.expectations import expectations, is_stored
-from ...data.flaws import label_problem, out_of_range
 from ...data.special_tokens import special_tokens
 from ...data.table import IGNORED, Array
 from ...data.untouched import preview_batches
-from ...incidents import Incident, defaults, finding
+from ...incidents import Incident, defaults
 from ...upstream import collation
 from ..base import Check, Run
 
@@ -44,7 +43,9 @@ class FirstTargets(Check):
             values = labels.cpu().long().numpy()
             self._labels += int(np.count_nonzero(values != IGNORED))
             self._padding += self._on_padding(run, values, batch)
-            yield from self._range(values.ravel())
+            for found in malformed_batch("labels", values.ravel(), self._expected) if self._checks_range else ():
+                self._checks_range = False
+                yield found
         if self._batches >= _BATCHES:
             yield from self.on_end(run)
 
@@ -63,11 +64,3 @@ class FirstTargets(Check):
         if self._expected.target == "class" or not isinstance(mask, torch.Tensor) or mask.shape != labels.shape:
             return 0
         return int(np.count_nonzero((labels != IGNORED) & (mask == 0).cpu().numpy()))
-
-    def _range(self, labels: Array) -> Iterator[Incident]:
-        limit = self._expected.classes if self._checks_range else None
-        if limit is not None and len(outside := out_of_range("labels", labels, limit)):
-            self._checks_range, value = False, int(labels[outside[0]])
-            problem, remedy = label_problem(value, self._expected)
-            message = f"a training batch is malformed: labels {problem}.\n{remedy}"
-            yield finding("malformed_row", message, severity="warning", column="labels", value=value)

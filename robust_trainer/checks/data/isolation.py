@@ -13,11 +13,12 @@ import torch
 from ...data.documents import BOUNDARIES, packed_rows
 from ...data.expectations import Expectations, expectations, is_stored
 from ...data.table import KNOWN, Table
-from ...data.untouched import detached, evaluating, generators_kept
+from ...data.untouched import detached, generators_kept
 from ...incidents import Incident, check_skipped, defaults, finding
-from ...upstream import authors, collation, language_model
+from ...upstream import authors, collation, language_model, scratch
 from ...upstream.kinds import Trainer, tokenizer_of
-from ..base import Check, Run
+from ..base import Run
+from ..moments import ModelCheck
 from ..surveys import Survey
 
 _LENGTH = 5
@@ -25,17 +26,11 @@ _NEGLIGIBLE = 1e-6
 _MARKS = ("position_ids", "seq_idx", "cu_seq_lens_q")
 
 
-class Isolation(Check):
+class Isolation(ModelCheck):
     name = "The packing leak probe"
     codes = defaults("packing_leak")
 
-    def before_wrapping(self, run: Run) -> list[Survey]:
-        return self._survey(run) if run.engine.takes_model_apart else []
-
-    def before_training(self, run: Run) -> list[Survey]:
-        return [] if run.engine.takes_model_apart else self._survey(run)
-
-    def _survey(self, run: Run) -> list[Survey]:
+    def on_model(self, run: Run) -> list[Survey]:
         """It reads no rows, but as a survey the probe runs once for the same model, collator and data."""
         collator = run.trainer.data_collator
         held_back = not run.is_preview and authors.is_users(collator)  # it may count its calls, where we cannot undo it
@@ -60,7 +55,7 @@ class Isolation(Check):
             return [check_skipped(self.name, "it would call the script's own collator. trainer.check() runs it")]
 
         first, other, second = _documents(trainer, expected)
-        with generators_kept(device, trainer.data_collator), evaluating(model):
+        with generators_kept(device, trainer.data_collator), scratch.evaluating(model):
             batches = [_collate(trainer, expected, columns, [document, second]) for document in (first, other)]
             change = _influence(trainer, model, batches, first, second)
         return [] if change is None else [_leak(model, batches[0], change)]
@@ -108,10 +103,8 @@ def _collate(trainer: Trainer, expected: Expectations, columns: list[str] | None
             "token_type_ids": [0] * len(tokens),
         }
         rows = [{name: values.get(name, [1] * len(tokens)) for name in columns}]
-    kept = [
-        {name: cell for name, cell in row.items() if expected.kept is None or name in expected.kept} for row in rows
-    ]
-    return detached(trainer.data_collator)(kept)
+    names = [name for name in rows[0] if expected.kept is None or name in expected.kept]
+    return detached(trainer.data_collator)([{name: row[name] for name in names} for row in rows])
 
 
 def _is_numbered(dataset: Any) -> bool:

@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from ...data.batches import rows_of
+from ...data.batches import malformed_rows, rows_of
 from ...data.expectations import Expectations, datasets_of, expectations, is_stream
-from ...data.flaws import RowRules, malformed_row, out_of_range
+from ...data.flaws import RowRules, malformed_row
 from ...data.table import Table
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults
 from ...upstream import collation
@@ -38,13 +38,11 @@ class Streams(Check):
         if not streams or "input_ids" not in (expected := expectations(run.trainer)).reaching(None):
             return
 
-        self._expected = expected
+        self._expected, rules = expected, RowRules(expected, expected.reaching(None))
 
         def tap(name: str) -> Callable[[Any], CheckedCollator]:
             self._slots.append(SharedSlots(max(run.args.dataloader_num_workers, 1)))
-            return partial(
-                CheckedCollator, rules=RowRules(expected, expected.reaching(None)), name=name, slots=self._slots[-1]
-            )
+            return partial(CheckedCollator, rules=rules, name=name, slots=self._slots[-1])
 
         if streams - {TRAINING_SET}:
             collation.wrap_evaluation_collators(seams, tap("the evaluation stream"))
@@ -71,13 +69,7 @@ class Streams(Check):
         return [each for each in found if each not in early]
 
     def _is_out_of_range(self, batch: Any) -> bool:
-        return any(
-            limit is not None and len(out_of_range(name, values, limit))
-            for row in rows_of(batch) or ()
-            for name, values, limit in zip(
-                ("input_ids", "labels"), (row.ids, row.labels[1:]), _limits(self._expected), strict=True
-            )
-        )
+        return (rows := rows_of(batch)) is not None and any(malformed_rows(rows, self._expected))
 
 
 def _limits(expected: Expectations) -> tuple[int | None, int | None]:
@@ -140,13 +132,11 @@ class CheckedCollator:
             table = Table(list(rows))
             self.looking = "input_ids" in table.types
             flaws = list(self.rules.flaws(table.block(sorted(self.rules.columns)))) if self.looking else []
-            self.rows += len(table)
+            first, self.rows = self.rows, self.rows + len(table)
             if not flaws:
                 return None
             flaw = max(flaws, key=lambda each: each.provable)
-            incident = malformed_row(
-                flaw._replace(rows=self.rows - len(table) + flaw.rows), name, None, "a stream has none"
-            )
+            incident = malformed_row(flaw._replace(rows=first + flaw.rows), name, None, "a stream has none")
         except Exception as error:
             incident = check_skipped(f"Row validation of {self.name}", error)
         self.looking = False
