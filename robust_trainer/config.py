@@ -115,7 +115,6 @@ def _valid_instead(name: str, value: Any) -> str | None:
     if not isinstance(value, Mapping) or any(level not in _LEVELS for level in value.values()):
         return f"a mapping from incident codes to one of {', '.join(map(repr, _LEVELS))}"
     # Other unknown codes may belong to a check that is yet to be defined. `train()` refuses them if they do not.
-    misspelt = any(
-        difflib.get_close_matches(str(code), DEFAULT_SEVERITY, 1, _ALIKE) for code in value.keys() - KNOWN_CODES
-    )
+    unknown = map(str, value.keys() - KNOWN_CODES)
+    misspelt = any(difflib.get_close_matches(code, DEFAULT_SEVERITY, 1, _ALIKE) for code in unknown)
     return f"keyed by the codes of your own checks or by these: {', '.join(DEFAULT_SEVERITY)}" if misspelt else None

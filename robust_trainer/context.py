@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,27 +88,16 @@ class Context:
         self.ranks = Ranks(args.device, args.world_size > 1)
         self.engine, self.progress = engine_of(trainer), Progress()
         self.output_dir = Path(str(args.output_dir))
-
-        def tell(incident: Incident) -> None:
-            training_loop.call_callbacks(trainer, "on_incident", incident=incident)
+        tell = partial(training_loop.announce_incident, trainer)
 
         self.journal = Journal(incidents, config, self.output_dir, args.process_index == 0, memory.history, tell)
         self.rows = RowSearch(trainer, memory.preparations)
         self.checks = self.runner(self.ranks, self.journal.record_all)
 
     def runner(self, ranks: Ranks, record: Callable[[Iterable[Incident]], None], is_preview: bool = False) -> Runner:
-        run = Run(
-            self.trainer,
-            self.config,
-            self.ranks.rank,
-            self.ranks.world,
-            self.engine,
-            self.memory.preparations,
-            self.memory.given,
-            is_preview,
-            warned_of=self.memory.history.warnings,
-        )
-        return Runner(run, ranks, record, self.memory.checks, self.memory.surveyor)
+        memory, shared = self.memory, (self.trainer, self.config, self.ranks.rank, self.ranks.world, self.engine)
+        run = Run(*shared, memory.preparations, memory.given, is_preview, warned_of=memory.history.warnings)
+        return Runner(run, ranks, record, memory.checks, memory.surveyor)
 
     @contextmanager
     def witnessed(self, folder: Any, is_checkpoint: bool = False) -> Iterator[Witness]:

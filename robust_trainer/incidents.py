@@ -75,6 +75,7 @@ DEFAULT_SEVERITY: dict[str, Severity] = {
 KNOWN_CODES = set(DEFAULT_SEVERITY)  # each subclass of `Check` adds its own
 
 TRAINING_SET = "the training set"  # as messages and `details["dataset"]` name it
+NAMED = 20  # how many names a list in `details` holds at most
 INCIDENTS_FILE = "incidents.jsonl"
 INCIDENTS_FORMAT = 1
 

@@ -142,9 +142,7 @@ class Loop:
         logged = (entry["loss"] for entry in reversed(trainer.state.log_history) if "loss" in entry)
         self._meter = Meter(trainer.args.logging_nan_inf_filter, next(logged, 0.0))
         rollouts = RolloutCounter(context, self._meter, seams.enter_context(self._rewards.collected()))
-        self._stepper = Stepper(
-            context, self._meter, rollouts, lambda: weights.scan_together(context) is None, self.is_signalled
-        )
+        self._stepper = Stepper(context, self._meter, rollouts, self.is_signalled)
         self._parameters = ParameterCount(trainer)
         self._keeper = Keeper(context, self._stepper, self._folder, self._origin)
         self._rescue = Rescue(context, self._keeper, self._stepper, self._folder, self._trial)
@@ -160,13 +158,12 @@ class Loop:
         self._begun = True
         self._vigil.defer_signals(self._rescue.refusal())
 
-        everyones = context.ranks.gather(
-            (KNOWN_CODES, authors.has_callback(trainer, "on_epoch_begin", "on_step_begin"))
-        )
-        if problem := context.unknown_codes(set().union(*(codes for codes, _ in everyones))):
+        may_edit = authors.has_callback(trainer, "on_epoch_begin", "on_step_begin")
+        codes, edits_later = zip(*context.ranks.gather((KNOWN_CODES, may_edit)), strict=True)
+        if problem := context.unknown_codes(set().union(*codes)):
             raise ValueError(problem)
         self._checks.start(seams, self._resumed, self._origin.record.states(context.ranks.rank))
-        if not any(edits_later for _, edits_later in everyones):
+        if not any(edits_later):
             self._judge()
         if self._resumed and context.steps_done >= trainer.state.max_steps:
             self._had_finished = control.should_training_stop = True

@@ -157,9 +157,8 @@ def _without_guard_keys(objective: Callable[[dict[str, float]], Any], metrics: d
 def _override(name: str, handler: Callable[..., Any]) -> None:
     def method(self: GuardMixin, /, *args: Any, **kwargs: Any) -> Any:
         call = getattr(super(GuardMixin, self), name)
-        return (
-            handler(self, call, *args, **kwargs) if name == "__init__" or self.guard.enabled else call(*args, **kwargs)
-        )
+        is_on = name == "__init__" or self.guard.enabled
+        return handler(self, call, *args, **kwargs) if is_on else call(*args, **kwargs)
 
     method.__name__, method.__qualname__ = name, f"GuardMixin.{name}"
     setattr(GuardMixin, name, method)

@@ -10,7 +10,7 @@ from typing import Any
 from ..checks.base import Step
 from ..context import Context
 from ..curves.divergence import Detector
-from ..incidents import Incident, finding
+from ..incidents import Incident
 from ..step.decision import Skips
 from ..step.stepper import Fault, Stepper
 from ..upstream import layout, saving
@@ -20,7 +20,7 @@ from . import good, overwrite, verify, weights
 from .best import Best
 from .ledger import Ledger
 from .record import Record
-from .resume import Origin, read_record
+from .resume import Origin, read_record, unusable
 from .rollback import Rollback
 from .save import Save
 from .witness import Witness
@@ -223,5 +223,4 @@ def _not_good(checkpoint: Path, reason: str, last_good: Path | None) -> Incident
         f"{checkpoint} was saved, but {reason}, so it replaces no earlier one.\n"
         f"Look for huge gradients, and for code of your own that edits that state. {way_back}."
     )
-    details: dict[str, Any] = {"passed_over": {str(checkpoint): reason}, "checkpoint": last_good and str(last_good)}
-    return finding("checkpoint_unusable", message, **details)
+    return unusable(message, {checkpoint: reason}, last_good)

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
-from ..incidents import Incident, finding, listed
+from ..incidents import NAMED, Incident, finding, listed
 from ..upstream.tensors import replicated
-from .scan import NAMED
 
 
 @torch.no_grad()

@@ -73,11 +73,11 @@ def choose(context: Context, requested: bool | str | os.PathLike[str]) -> Origin
             else f"No usable checkpoint is left. {layout.NO_CHECKPOINT} {folder}: restore one from a backup, or "
             "start anew without resume_from_checkpoint."
         )
-        context.journal.record(_unusable(f"passed over {why}.\n{outcome}", passed_over, chosen, fatal=not chosen))
+        context.journal.record(unusable(f"passed over {why}.\n{outcome}", passed_over, chosen, fatal=not chosen))
     if chosen and left_over:
         reasons = dict.fromkeys((folder / name for name in left_over), "an earlier run left it")
         message = f"passed over {listed(left_over)}, which an earlier run left.\nResuming from {chosen}."
-        context.journal.record(replace(_unusable(message, reasons, chosen, fatal=False), severity="info"))
+        context.journal.record(replace(unusable(message, reasons, chosen), severity="info"))
     if chosen:
         _say_what_changed(context, chosen, changed)
     return origin
@@ -122,12 +122,12 @@ def _named(context: Context, named: Path, candidates: list[Path]) -> Origin:
         return origin
     usable, _, _ = _first_usable(context, candidates)
     offer = f"Pass resume_from_checkpoint={str(usable)!r}, the newest usable one" if usable else "output_dir has none"
-    incident = _unusable(f"{layout.NO_CHECKPOINT} {named}: {reason}.\n{offer}.", {named: reason}, usable, fatal=True)
+    incident = unusable(f"{layout.NO_CHECKPOINT} {named}: {reason}.\n{offer}.", {named: reason}, usable, fatal=True)
     context.journal.record(incident)
     raise fault(incident)  # a lower severity changes how it is reported, and does not load what cannot be used
 
 
-def _unusable(message: str, passed_over: dict[Path, str], usable: Path | None, fatal: bool) -> Incident:
+def unusable(message: str, passed_over: dict[Path, str], usable: Path | None, fatal: bool = False) -> Incident:
     return finding(
         "checkpoint_unusable",
         message,

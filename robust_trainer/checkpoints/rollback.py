@@ -43,9 +43,8 @@ class Rollback:
         Every rank must call this. `applied` counts the run's updates.
         """
         context = self._context
-        step, target = (
-            self._target(applied) if self._enabled and self.done < context.config.max_rollbacks else (0, None)
-        )
+        may_go_back = self._enabled and self.done < context.config.max_rollbacks
+        step, target = self._target(applied) if may_go_back else (0, None)
         if target is not None:
             optimizer.forget_gradients(context.trainer)
             attached = saving.load_in_place(context.trainer, target, context.engine.sharded)

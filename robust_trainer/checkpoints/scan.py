@@ -3,16 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from ..incidents import Incident, finding, listed
 from ..upstream.tensors import readable
 
 SCAN = "The weight scan"
-NAMED = 20
 
 
 class Count(NamedTuple):
@@ -83,31 +80,3 @@ class Baseline:
                 self.counts[name] = Count(*map(max, count, allowed))
         self._names |= {name: name for name in tensors if name not in bad}
         return bad
-
-
-def non_finite_weights(step: int, names: list[str], cause: str, last_good: Path | None, ranks: list[int]) -> Incident:
-    way_back = f"Resume from {last_good}, the last good checkpoint" if last_good else "There is no good checkpoint yet"
-    return finding(
-        "non_finite_weights",
-        f"weights hold NaN or Inf: {listed(names)}. They are not saved.\n"
-        f"Likely cause: {cause}.\n{way_back}; max_rollbacks=1 lets a run go back by itself.",
-        step=step,
-        tensors=names[:NAMED],
-        cause=cause,
-        last_good_checkpoint=last_good and str(last_good),
-        ranks=ranks,
-    )
-
-
-def likely_cause(tensors: list[torch.Tensor], optimizer: str, unguarded_updates: bool) -> str:
-    """Why these tensors, which were finite, may be so no longer."""
-    if any(each.dtype == torch.float16 and each.requires_grad for each in tensors) and "adam" in optimizer.lower():
-        return (
-            "fp16 weights under Adam, whose epsilon rounds to 0 in float16, so that it divides by zero. "
-            "Load the model in float32 or bfloat16"
-        )
-    if not any(each.requires_grad for each in tensors):
-        return "no optimizer touches these tensors, so a forward pass or a callback wrote them, or memory is faulty"
-    if unguarded_updates:
-        return "non-finite gradients were applied, because on_non_finite or the optimizer rules out skipping them"
-    return "the update overflowed (lower the learning rate), the optimizer's state is damaged, or a callback did it"

@@ -15,7 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..context import Context
-from ..incidents import Incident, Severity, check_skipped, finding, listed
+from ..incidents import NAMED, Incident, Severity, check_skipped, finding, listed
 from ..randomness import undisturbed
 from ..upstream import authors, engines, layout, saving
 from ..upstream.language_model import without_wrappers
@@ -54,10 +54,8 @@ def _complete(model: nn.Module, checkpoint: Path, severity: Severity) -> list[In
     remedy = "Build the model as the run that saved it did, or load it from that folder with from_pretrained"
     if "prompt_embeddings" in lost:
         remedy = "PEFT saves a prompt encoder's output, not the encoder. Load it with PeftModel.from_pretrained"
-    message = (
-        f"weights saved in {checkpoint} did not arrive in the model, and cannot be restored: {listed(lost)}.\n{remedy}."
-    )
-    return [finding("resume_incomplete", message, severity=severity, checkpoint=str(checkpoint), tensors=lost[:20])]
+    message = f"weights saved in {checkpoint} did not arrive in the model, and cannot be restored: {listed(lost)}."
+    return [_incomplete(f"{message}\n{remedy}.", checkpoint, lost, severity)]
 
 
 def _never_saved(model: nn.Module, checkpoint: Path, adapters: Mapping[str, Path]) -> list[Incident]:
@@ -65,18 +63,19 @@ def _never_saved(model: nn.Module, checkpoint: Path, adapters: Mapping[str, Path
     saved = {name.replace(".base_layer", "") for file in adapters.values() for name, _ in tensors_in(file)}
     owners = {"prompt_encoder", *getattr(model, "peft_config", ())}
     trained = {name: each for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
-    kept = {
-        id(each)
-        for name, each in trained.items()
-        if name.replace(".base_layer", "") in saved or owners & {*name.split(".")}
-    }
+    plain = {name: name.replace(".base_layer", "") for name in trained}
+    kept = {id(each) for name, each in trained.items() if plain[name] in saved or owners & {*name.split(".")}}
     if not (names := [name for name, each in trained.items() if id(each) not in kept]):
         return []
     message = (
         f"{checkpoint} holds only adapters, so what these weights had learned is lost: {listed(names)}.\n"
         "Name their modules in the PEFT config's modules_to_save."
     )
-    return [finding("resume_incomplete", message, checkpoint=str(checkpoint), tensors=names[:20])]
+    return [_incomplete(message, checkpoint, names)]
+
+
+def _incomplete(message: str, checkpoint: Path, names: list[str], severity: Severity | None = None) -> Incident:
+    return finding("resume_incomplete", message, severity=severity, checkpoint=str(checkpoint), tensors=names[:NAMED])
 
 
 @torch.no_grad()
@@ -106,9 +105,8 @@ def _complete_model(model: nn.Module, checkpoint: Path, files: list[Path]) -> li
         for name, tensor in loaded.state_dict().items()
         if name not in info["missing_keys"] and (name not in live or live[name].data_ptr() not in saved_storage)
     }
-    if not converted or any(
-        name not in live or live[name].is_meta or live[name].shape != each.shape for name, each in converted.items()
-    ):
+    places = {name: each.shape for name, each in live.items() if not each.is_meta}
+    if not converted or any(places.get(name) != each.shape for name, each in converted.items()):
         return lost
     for name, tensor in converted.items():
         live[name].copy_(tensor)
@@ -146,7 +144,7 @@ def _absent(live: Mapping[str, Any], files: list[Path]) -> dict[str, torch.Tenso
 
 
 def _holds(live: torch.Tensor, saved: torch.Tensor) -> bool:
-    if live.is_meta or readable(live) is None:  # offloaded or quantized: only the name can be compared
+    if readable(live) is None:  # offloaded or quantized: only the name can be compared
         return True
     if live.shape != saved.shape:
         return False

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from ..context import Context
-from ..incidents import Incident
+from ..incidents import NAMED, Incident, finding, listed
 from ..upstream import engines, optimizer
 from ..upstream.calls import Argument
 from ..upstream.seams import Seam, Seams
 from ..upstream.tensors import named_weights, plain_name
 from . import replicas, trained
-from .scan import SCAN, Baseline, Count, likely_cause, non_finite_weights, scan
+from .scan import SCAN, Baseline, Count, scan
 from .tensor_files import flattened
 
 Tensors = Mapping[str, torch.Tensor]
@@ -24,10 +24,8 @@ def take_baseline(context: Context) -> None:
     tensors = _trained_with(context)
     counts = _scan(context, tensors)
     if context.engine.sharded:  # a rank may later see a shard or the whole tensor, so counts cannot be compared
-        everyones = context.ranks.gather(counts)
-        counts = {
-            name: Count(*(math.inf if n else 0 for n in count)) for each in everyones for name, count in each.items()
-        }
+        everyones = (item for each in context.ranks.gather(counts) for item in each.items())
+        counts = {name: Count(*(math.inf if each else 0 for each in count)) for name, count in everyones}
     context.memory.batches_tracked = trained.batches_tracked(context.trainer.model)
     context.memory.baseline = Baseline()
     context.memory.baseline.admit(tensors, counts)
@@ -42,7 +40,7 @@ def scan_together(context: Context) -> Incident | None:
     reports = context.ranks.gather((bad, _cause(context, tensors, bad)))
     ranks = [rank for rank, (names, _) in enumerate(reports) if names]
     names = list(dict.fromkeys(name for each, _ in reports for name in each))
-    return non_finite_weights(context.steps_done, names, reports[ranks[0]][1], context.memory.last_good, ranks)
+    return _incident(context, names, reports[ranks[0]][1], ranks)
 
 
 def _any_rank(context: Context, is_bad: bool) -> bool:
@@ -105,10 +103,8 @@ def _scan_alone(context: Context, gathered: Tensors | None) -> Incident | None:
     live = tensors = named_weights(context.trainer.model)
     if gathered is not None:
         tensors = {plain: each for name, each in gathered.items() if (plain := plain_name(name)) in live}
-    if not (bad := _bad(context, tensors, live)):
-        return None
-    cause = _cause(context, live, bad)
-    return non_finite_weights(context.steps_done, bad, cause, context.memory.last_good, [context.ranks.rank])
+    bad = _bad(context, tensors, live)
+    return _incident(context, bad, _cause(context, live, bad), [context.ranks.rank]) if bad else None
 
 
 def _bad(context: Context, tensors: Tensors, live: Tensors) -> list[str]:
@@ -118,10 +114,31 @@ def _bad(context: Context, tensors: Tensors, live: Tensors) -> list[str]:
     return baseline.newly_bad(live, _scan(context, tensors, baseline.counts))
 
 
+def _incident(context: Context, names: list[str], cause: str, ranks: list[int]) -> Incident:
+    good = context.memory.last_good
+    way_back = f"Resume from {good}, the last good checkpoint" if good else "There is no good checkpoint yet"
+    message = (
+        f"weights hold NaN or Inf: {listed(names)}. They are not saved.\n"
+        f"Likely cause: {cause}.\n{way_back}; max_rollbacks=1 lets a run go back by itself."
+    )
+    details = {"tensors": names[:NAMED], "cause": cause, "last_good_checkpoint": good and str(good), "ranks": ranks}
+    return finding("non_finite_weights", message, severity=None, step=context.steps_done, **details)
+
+
 def _cause(context: Context, tensors: Tensors, bad: list[str]) -> str:
-    name = type(optimizer.unwrapped(context.trainer.optimizer)).__name__
-    unguarded = context.config.on_non_finite == "log" or engines.SKIP not in context.engine.features
-    return likely_cause([tensors[each] for each in bad], name, unguarded)
+    """Why these tensors, which were finite, may be so no longer."""
+    learning = [tensors[name] for name in bad if tensors[name].requires_grad]
+    is_adam = "adam" in type(optimizer.unwrapped(context.trainer.optimizer)).__name__.lower()
+    if is_adam and any(each.dtype == torch.float16 for each in learning):
+        return (
+            "fp16 weights under Adam, whose epsilon rounds to 0 in float16, so that it divides by zero. "
+            "Load the model in float32 or bfloat16"
+        )
+    if not learning:
+        return "no optimizer touches these tensors, so a forward pass or a callback wrote them, or memory is faulty"
+    if context.config.on_non_finite == "log" or engines.SKIP not in context.engine.features:
+        return "non-finite gradients were applied, because on_non_finite or the optimizer rules out skipping them"
+    return "the update overflowed (lower the learning rate), the optimizer's state is damaged, or a callback did it"
 
 
 def _scan(context: Context, tensors: Tensors, known: Mapping[str, Count] | None = None) -> dict[str, Count]:

@@ -85,9 +85,8 @@ class Witness:
         trainer, before = self._trainer, self._before[proof.folder]
         if not proof.missing or proof.altered or proof.skipped:
             return proof
-        if not saving.has_own_writer(trainer) and not (
-            proof.is_checkpoint and authors.has_callback(trainer, "on_save")
-        ):
+        in_callback = proof.is_checkpoint and authors.has_callback(trainer, "on_save")
+        if not in_callback and not saving.has_own_writer(trainer):
             return proof
         is_adapter = bool(adapters.configs(trainer.model))
         fresh = [name for name, stamp in stamps.items() if before.get(name) != stamp and name != UNSAVED_FILE]

@@ -136,10 +136,7 @@ class Run:
         return Incident(code, self.codes[code], 0, str(message), details)
 
 
-if TYPE_CHECKING:
-    Findings = Iterable[Incident | Part | Survey] | None
-else:
-    Findings = Any
+Findings = Iterable["Incident | Part | Survey"] | None
 
 
 class Check:

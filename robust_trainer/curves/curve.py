@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from math import isfinite, sqrt
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .log import Log, Row
 
+_T = TypeVar("_T")
 _SURE = 3.5  # standard errors
 _HUGE = 1e100
 _LEAST_CHANGE = 0.02  # of a level
@@ -64,10 +65,7 @@ class Curve:
 
     def since(self, holds: Callable[[float], bool]) -> Curve:
         """The points at the end for which `holds` does."""
-        start = len(self.points)
-        while start and holds(self.points[start - 1].value):
-            start -= 1
-        return Curve(self.points[start:], self.noise)
+        return Curve(tail(self.points, lambda point: holds(point.value)), self.noise)
 
     def stretches(self, share: float, fewest: int) -> list[Curve]:
         """Consecutive parts of this share of the steps each, counted from the end."""
@@ -92,6 +90,11 @@ class Curve:
         starts = (Curve(self.first(share).points, settled) for share in (1 / 3, 1 / 10, 1 / 30))
         end = Curve(end.points, settled)
         return next((way for start in starts if (way := end.exceeds(start) - start.exceeds(end))), 0)
+
+
+def tail(items: list[_T], holds: Callable[[_T], bool]) -> list[_T]:
+    """The items at the end for which `holds` does."""
+    return list(takewhile(holds, reversed(items)))[::-1]
 
 
 def _covering(points: list[Point], steps: float, fewest: int) -> list[Point]:

@@ -46,6 +46,7 @@ _BLOWN_NORM, _BLOWN_LOSS = 20, 2
 # Between RL steps that carry a reward signal, the norm is that of the KL term or of rounding, a thousand times lower.
 # Signal that sets in is no fault, so there a norm that default clipping would let through is never far out.
 ORDINARY_RL_NORM = 1.0
+_NAMES = {"grad_norm": "gradient norm", "loss": "loss"}
 
 
 class _Series:
@@ -109,11 +110,9 @@ class _Series:
         """A rise above `base` that the range's own width explains. Neither an early fall nor a new climb widens the
         lower half much, so that half is the measure."""
         level, bottom = self.level, self.range[len(self.range) // 10]
-        return (
-            base * (min(level / bottom, _WIDEST_NOISE) ** 2 - 1)
-            if base > 0 < bottom
-            else _SIGNED_NOISE * (level - bottom)
-        )
+        if base > 0 < bottom:
+            return base * (min(level / bottom, _WIDEST_NOISE) ** 2 - 1)
+        return _SIGNED_NOISE * (level - bottom)
 
     def jitter(self) -> float:
         """The usual change from one recent value to the next."""
@@ -229,10 +228,7 @@ class Detector:
 
     def blow_up(self) -> int | None:
         """The step at which the loss or the gradient norm shot up, if it has stayed up since."""
-        onsets = (
-            self._norm.blown_since(_BLOWN_NORM, 0 if self.judge_loss else 1),
-            self._loss.blown_since(_BLOWN_LOSS, 1),
-        )
+        onsets = self._norm.blown_since(_BLOWN_NORM, not self.judge_loss), self._loss.blown_since(_BLOWN_LOSS, 1)
         return min((each for each in onsets if each is not None), default=None)
 
     def state(self) -> dict[str, Any]:
@@ -244,10 +240,8 @@ class Detector:
         """Raises an exception for a state that `state` cannot have returned."""
         self._norm.restore(state["grad_norm"])
         self._loss.restore(state["loss"])
-        self._burst, self._excursion = (
-            int(number(state["burst"])),
-            self._checked(state["out"]) if state["out"] else None,
-        )
+        self._burst = int(number(state["burst"]))
+        self._excursion = self._checked(state["out"]) if state["out"] else None
         self._unhealed = list(map(self._checked, state.get("unhealed", [state["out"]] if state["out"] else [])))
         self.outlier = 0 < self._burst <= _LONGEST_BURST
 
@@ -274,11 +268,8 @@ class Detector:
                 return _spike_finding(step, "grad_norm", norm, norms.level)
         if loss and len(losses.range) >= _RANGE_FOR_SPIKES and loss > losses.top:
             upper = losses.upper()
-            width, least = (
-                _LOSS_SPIKE_IN_WIDTHS * (upper - losses.level),
-                _LOSS_SPIKE_IN_LEAST_RISES * self._least_rise(),
-            )
-            if loss > upper + max(_LOSS_SPIKE * abs(upper), width, least):
+            width = _LOSS_SPIKE_IN_WIDTHS * (upper - losses.level)
+            if loss > upper + max(_LOSS_SPIKE * abs(upper), width, _LOSS_SPIKE_IN_LEAST_RISES * self._least_rise()):
                 return _spike_finding(step, "loss", loss, losses.level)
         return None
 
@@ -324,9 +315,8 @@ class Detector:
         learning = losses.range and losses.now < losses.level - _CLEAR_CHANGE * abs(losses.level)
         if learning and held < _NORM_RISE_WHILE_LEARNING * level:
             return None  # the model has found its way off a plateau
-        return self._diverged(
-            step, "grad_norm", norms.onset(min(sqrt(level * held), _NORM_ONSET * level)), level, norms.now
-        )
+        onset = norms.onset(min(sqrt(level * held), _NORM_ONSET * level))
+        return self._diverged(step, "grad_norm", onset, level, norms.now)
 
     def _diverged(self, step: int, signal: str, onset: int, usual: float, value: float) -> Incident:
         self._excursion = {"signal": signal, "usual": usual, "value": value, "step": step}
@@ -358,9 +348,6 @@ def blow_up_advice(step: int) -> str:
         f"The loss or the gradient norm spiked at step {step} and has stayed up, so the weights were ruined there. "
         "Go back to a checkpoint from before that spike, with a lower learning_rate or max_grad_norm."
     )
-
-
-_NAMES = {"grad_norm": "gradient norm", "loss": "loss"}
 
 
 def _spike_finding(step: int, signal: str, value: float, usual: float) -> Incident:

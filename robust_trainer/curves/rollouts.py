@@ -125,11 +125,8 @@ class RolloutHealth:
 
     def restore(self, state: dict[str, Any]) -> None:
         silence, cuts = ({key: number(value) for key, value in state[name].items()} for name in ("silence", "cuts"))
-        self._silence, self._cuts, self._completions = (
-            _Balance(**silence),
-            _Balance(**cuts),
-            number(state["completions"]),
-        )
+        self._silence, self._cuts = _Balance(**silence), _Balance(**cuts)
+        self._completions = number(state["completions"])
 
     def _truncation(self, step: int, since: int | None, cut: float, finished: float) -> Incident:
         share, limit = cut / (cut + finished), self.max_completion_length

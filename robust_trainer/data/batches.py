@@ -64,7 +64,7 @@ def malformed_batch(name: str, values: Array, expected: Expectations) -> Iterato
     """For `input_ids` or `labels` that the model does not have."""
     limit = expected.classes if name == "labels" else expected.vocabulary
     if limit is not None and len(outside := values[out_of_range(name, values, limit)]):
-        problem, remedy = range_problem(int(outside[0]), limit, expected.labels_are_classes)
+        problem, remedy = range_problem(int(outside[0]), limit, name == "labels" and expected.labels_are_classes)
         message = f"a training batch is malformed: {name} {problem}.\n{remedy}"
         yield finding("malformed_row", message, severity="warning", column=name, value=int(outside[0]))
 

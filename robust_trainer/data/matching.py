@@ -173,9 +173,8 @@ class Matcher:
         if self.strategy is None and labels is not None and len(labels):
             labelled = labels[np.clip(starts, 0, len(labels) - 1)] != IGNORED
             seen = {"follower labelled": follows & labelled, "leader labelled": ~follows & labelled}
-            self._seen |= {
-                what for what, where in (seen | {"leader foreign": ~follows & foreign}).items() if where.any()
-            }
+            seen["leader foreign"] = ~follows & foreign
+            self._seen |= {what for what, where in seen.items() if where.any()}
 
     @property
     def masks_first_labels(self) -> bool:

@@ -10,6 +10,7 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -90,13 +91,9 @@ def _measure(
 ) -> Measurement:
     probe = PROBES[operation](np.random.default_rng(seed), dtype, batch_size, width)
     limit = limit or tolerance(operation, device, dtype, probe.terms)
-    runs = [max(_deviations(probe.run(device), probe.expected), key=_error) for _ in range(repeats)]
+    runs = [max(_deviations(probe.run(device), probe.expected), key=attrgetter("error")) for _ in range(repeats)]
     wrong = sum(run.error > limit for run in runs)
-    return Measurement(operation, batch_size, limit, repeats, wrong, max(runs, key=_error))
-
-
-def _error(deviation: Deviation) -> float:
-    return deviation.error
+    return Measurement(operation, batch_size, limit, repeats, wrong, max(runs, key=attrgetter("error")))
 
 
 def _deviations(results: list[Array], references: tuple[Array, ...]) -> Iterator[Deviation]:

@@ -40,10 +40,9 @@ class _Stop:
         self._rehearse = rehearse
 
     def __get__(self, trainer: Guarded | None, owner: type | None = None) -> Callable[..., NoReturn]:
-        def train(self: Guarded, /, *_: Any, **__: Any) -> NoReturn:
-            _vet_and_exit(rehearse, self)
+        def train(stopped: Guarded, /, *_: Any, **__: Any) -> NoReturn:
+            _vet_and_exit(self._rehearse, stopped)
 
-        rehearse = self._rehearse
         return train if trainer is None else MethodType(train, trainer)
 
     def __set__(self, trainer: Guarded, value: Any) -> None:

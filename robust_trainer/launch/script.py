@@ -16,6 +16,10 @@ _NO_TRAINER = (
     "  If it trains in a process that it starts, put `robust-trainer run` in that process's command, or import the "
     "trainer from robust_trainer."
 )
+_NO_TRAINING = (
+    "robust-trainer run: the script ended without calling train(), so nothing was checked. "
+    "Give it the arguments with which it trains."
+)
 
 
 def run(target: str, arguments: Sequence[str], *, module: bool, check: bool, rehearse: bool = False) -> int:
@@ -69,11 +73,7 @@ def _check(target: str, arguments: Sequence[str], module: bool, rehearse: bool) 
     except SystemExit as error:
         if _is_failure(error):
             raise
-    print(
-        "robust-trainer run: the script ended without calling train(), so nothing was checked. "
-        "Give it the arguments with which it trains.",
-        file=sys.stderr,
-    )
+    print(_NO_TRAINING, file=sys.stderr)
     return 1
 
 

@@ -35,9 +35,8 @@ def run(args: argparse.Namespace) -> int:
     except MemoryError:
         return _refuse(f"{args.path} does not fit in memory. Give the {TRAINER_STATE} of an earlier checkpoint.")
     except OSError as error:
-        return _refuse(
-            f"cannot use {error.filename or args.path}: {error.strerror}. Check the path and its permissions."
-        )
+        name = error.filename or args.path
+        return _refuse(f"cannot use {name}: {error.strerror}. Check the path and its permissions.")
     report = text.as_json(diagnosis) if args.json else text.terminal(diagnosis)
     encoding = sys.stdout.encoding or "utf-8"
     try:
@@ -50,10 +49,8 @@ def run(args: argparse.Namespace) -> int:
 def _write_page(diagnosis: Diagnosis, target: Path) -> None:
     if missing := [name for name in ("matplotlib", "jinja2") if find_spec(name) is None]:
         raise UnusableInput(f"--html needs {' and '.join(missing)}. Run: pip install 'robust-trainer[report]'")
-    source = diagnosis.run.source
-    if target.name in (TRAINER_STATE, INCIDENTS_FILE, STATUS_FILE, LOG_FILE) or (
-        source and target.resolve() == source.resolve()
-    ):
+    is_source = diagnosis.run.source is not None and target.resolve() == diagnosis.run.source.resolve()
+    if is_source or target.name in (TRAINER_STATE, INCIDENTS_FILE, STATUS_FILE, LOG_FILE):
         raise UnusableInput(f"--html would overwrite {target}, a record of the run. Give a name such as report.html.")
     from . import page
 

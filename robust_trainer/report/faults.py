@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from math import isfinite
 from statistics import median
 
+from ..curves.curve import tail
 from ..curves.evaluations import evaluation_losses
 from ..curves.log import Log, Row
 from ..incidents import Code, Incident, finding
@@ -73,9 +74,8 @@ def hidden_non_finite(log: Log, rl: bool) -> Iterator[Incident]:
                 f"{key} was not finite in {len(bad)} of {len(losses)} evaluations.\n"
                 "If the training loss is fine, look for evaluation rows whose labels are all masked."
             )
-            yield finding(
-                "non_finite_eval", message, step=bad[0], severity=None if bad[-1] == losses[-1][0] else "info"
-            )
+            has_passed = bad[-1] != losses[-1][0]
+            yield finding("non_finite_eval", message, step=bad[0], severity="info" if has_passed else None)
 
 
 def guard_metrics(log: Log) -> Iterator[Incident]:
@@ -170,10 +170,7 @@ def _learnt(rows: Rows) -> bool:
 
 def _tail(rows: Rows, holds: Callable[[Row], bool]) -> Rows:
     """The rows at the end for which `holds` does."""
-    start = len(rows)
-    while start and holds(rows[start - 1][1]):
-        start -= 1
-    return rows[start:]
+    return tail(rows, lambda entry: holds(entry[1]))
 
 
 def _step_before(rows: Rows, last: int) -> int:

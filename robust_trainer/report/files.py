@@ -1,7 +1,5 @@
 """Parses `trainer_state.json` of any age and `incidents.jsonl`, forgiving what leaves their meaning clear."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,9 +42,8 @@ def read_log(path: Path) -> Log:
     try:
         state = json.loads(read(path))
     except (ValueError, RecursionError) as error:
-        raise UnusableInput(
-            f"{path} is not valid JSON ({error}). Mend it, or give an earlier checkpoint's {TRAINER_STATE}."
-        ) from None
+        remedy = f"Mend it, or give an earlier checkpoint's {TRAINER_STATE}."
+        raise UnusableInput(f"{path} is not valid JSON ({error}). {remedy}") from None
     if isinstance(state, list):  # a dump of trainer.state.log_history
         state = {"log_history": state}
     history = state.get("log_history") if isinstance(state, dict) else None

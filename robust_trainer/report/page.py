@@ -102,14 +102,8 @@ def figure(series: dict[str, Points], diagnosis: Diagnosis) -> Figure:
     for (key, points), color in zip(series.items(), _LINES, strict=False):
         finite = thinned([point for point in points if abs(point[1]) < 1e100])
         steps, values = [step for step, _ in finite], [value for _, value in finite]
-        axes.plot(
-            steps,
-            values,
-            color=color,
-            linewidth=1.1,
-            marker="." if len(finite) < 40 else "",
-            label=shorten(printable(key), 40),
-        )
+        marker, label = "." if len(finite) < 40 else "", shorten(printable(key), 40)
+        axes.plot(steps, values, color=color, linewidth=1.1, marker=marker, label=label)
         shown += values
     if lost := _spaced(sorted({step for points in series.values() for step, value in points if not isfinite(value)})):
         along_top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}

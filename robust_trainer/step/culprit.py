@@ -173,7 +173,6 @@ def _tensors(values: Any) -> Iterator[torch.Tensor]:
 
 
 def _floats(values: Any) -> Iterator[torch.Tensor]:
-    shards = (
-        as_real(local(each).detach()) for each in _tensors(values) if each.is_floating_point() or each.is_complex()
-    )
+    numbers = (each for each in _tensors(values) if each.is_floating_point() or each.is_complex())
+    shards = (as_real(local(each).detach()) for each in numbers)
     return (each for each in shards if each.layout is torch.strided and each.element_size() > 1 and each.numel())

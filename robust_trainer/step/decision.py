@@ -46,6 +46,5 @@ def decide(
         return Decision("applied", skips)
     if rollout is not None and rollout == skips.rollout:
         return Decision("skipped", skips._replace(total=skips.total + 1))
-    return Decision(
-        "skipped", Skips(skips.total + 1, skips.in_a_row + 1, rollout), (skips.in_a_row + 1) % policy.limit == 0
-    )
+    row = skips.in_a_row + 1
+    return Decision("skipped", Skips(skips.total + 1, row, rollout), row % policy.limit == 0)

@@ -79,8 +79,6 @@ def evaluate(context: Context, rewards: Rewards, loop: Callable[[], Any], prefix
             f"the loss of {bad:.0f} of {total:.0f} batches of this evaluation was NaN or Inf, so {prefix}_loss does "
             f"not measure the whole set.\n{usual if blow_up is None else blow_up_advice(blow_up)}"
         )
-        ranks = table[:, 0].nonzero().flatten().tolist()
-        context.journal.record(
-            finding("non_finite_eval", message, step=step, prefix=prefix, share=bad / total, ranks=ranks)
-        )
+        ranks, share = table[:, 0].nonzero().flatten().tolist(), bad / total
+        context.journal.record(finding("non_finite_eval", message, step=step, prefix=prefix, share=share, ranks=ranks))
     return output

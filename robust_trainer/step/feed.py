@@ -30,18 +30,16 @@ class Feed:
 
     def finish(self) -> list[Incident]:
         """`steps_missing`, unless the run did its steps or was asked to stop."""
-        state = self._trainer.state
+        taken, planned = self._trainer.state.global_step, self._trainer.state.max_steps
         asked = self._cut_short or (self._trainer.control.should_training_stop and not self._ran_dry)
-        if state.global_step >= state.max_steps or asked or self._reported:
+        if taken >= planned or asked or self._reported:
             return []
         message = (
-            f"the run ended after {state.global_step} of {state.max_steps} planned steps, because the data ran out, "
+            f"the run ended after {taken} of {planned} planned steps, because the data ran out, "
             "and the learning-rate schedule did not finish.\nUse a stream that can be read again, check the length "
             "that the dataset reports, or lower max_steps."
         )
-        return [
-            finding("steps_missing", message, step=state.global_step, taken=state.global_step, planned=state.max_steps)
-        ]
+        return [finding("steps_missing", message, step=taken, taken=taken, planned=planned)]
 
     def loader(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

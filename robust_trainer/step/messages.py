@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..checks.base import Step
 from ..curves.divergence import blow_up_advice
 from ..incidents import Incident, Severity, finding, printable
+from .reading import Reading
 from .replay import Attempt
 from .samples import Blame
 
@@ -27,18 +28,17 @@ def about(step: Step, attempt: Attempt, setting: Setting) -> Iterator[Incident]:
     elif step.outcome == "skipped":
         yield spike_skipped(step.step, reading.norm, world)
     elif step.loss is None and step.grad_norm is not None:
-        yield non_finite_loss(
-            step.step, reading.bad_loss_ranks, sum(reading.bad_losses), len(reading.own_losses) * world
-        )
+        yield non_finite_loss(step.step, reading)
 
 
-def non_finite_loss(step: int, ranks: list[int], count: int, of: int) -> Incident:
+def non_finite_loss(step: int, reading: Reading) -> Incident:
+    count, of = sum(reading.bad_losses), len(reading.own_losses) * len(reading.bad_losses)
     return finding(
         "non_finite_loss",
         f"the loss of {count} of {of} micro-batches was NaN or Inf, but no gradient was, so the step was applied.\n"
         "A batch whose labels are all masked does this. If it happens often, look for rows with nothing to learn.",
         step=step,
-        ranks=ranks,
+        ranks=reading.bad_loss_ranks,
         micro_batches=count,
     )
 
@@ -63,11 +63,9 @@ def step_skipped(step: int, attempt: Attempt, world: int, setting: Setting) -> I
     lines, details = [f"gradients were not finite{_on(ranks, world)}, {outcome}."], culprit.details() if culprit else {}
     innocent_rows = setting.blow_up is not None or not setting.intact
     if culprit is not None:
-        place = ("the loss itself" if culprit.kind == "loss" else f"{culprit.kind} of {culprit.module}") + (
-            f", rank {ranks[0]}" if world > 1 else ""
-        )
+        place = "the loss itself" if culprit.kind == "loss" else f"{culprit.kind} of {culprit.module}"
         sample = f': "{printable(culprit.samples[0])}"' if culprit.samples and not innocent_rows else "."
-        lines.append(f"First non-finite value: {place}{sample}")
+        lines.append(f"First non-finite value: {place}{f', rank {ranks[0]}' if world > 1 else ''}{sample}")
     if setting.blow_up is not None:
         lines.append(blow_up_advice(setting.blow_up))
         details["spike_step"] = setting.blow_up
@@ -107,8 +105,5 @@ def skip_limit(step: int, count: int, whole_run: bool, blow_up: int | None = Non
 
 
 def _on(ranks: list[int], world: int) -> str:
-    return (
-        f" on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{' ...' * (len(ranks) > 8)}"
-        if world > 1
-        else ""
-    )
+    shown = ", ".join(map(str, ranks[:8])) + " ..." * (len(ranks) > 8)
+    return f" on rank{'s' * (len(ranks) > 1)} {shown}" if world > 1 else ""

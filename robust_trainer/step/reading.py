@@ -43,10 +43,8 @@ def read(ranks: Ranks, norm: Any, losses: list[Any], flags: Sequence[bool] = (),
     if ranks.world == 1:
         host = values.tolist()
         own, good = host[1:end], math.isfinite(host[0])
-        finite = list(filter(math.isfinite, own))
-        return Reading(
-            own, sum(finite), host[0] if good else 0.0, [len(own) - len(finite)], [0] * (not good), flags, [host[end:]]
-        )
+        finite, norm = list(filter(math.isfinite, own)), host[0] if good else 0.0
+        return Reading(own, sum(finite), norm, [len(own) - len(finite)], [0] * (not good), flags, [host[end:]])
 
     values = values.float()
     bad = values.isfinite().logical_not_().float()

@@ -82,7 +82,7 @@ class Recorder:
         self.batches: list[MicroBatch] = []
         self._trainer = trainer
         self._generators = Generators(_devices(trainer))
-        self._buffers = RunningBuffers(trainer.model)
+        self.buffers = RunningBuffers(trainer.model)
         self._unrun: list[Any] = []
         self._busy = self._recording = False
         self._running: dict[str, Any] = {}
@@ -103,7 +103,7 @@ class Recorder:
         """Runs one micro-batch, and keeps it."""
         random, self._index = self._generators.state(), len(self.batches)
         if not self.batches:
-            self._buffers.save()
+            self.buffers.save()
             done = self._buffers_step = self._trainer.state.global_step
             if self._opening is None or self._opening[0] != done:
                 self._opening = done, random
@@ -135,11 +135,8 @@ class Recorder:
             return batch.fresh()
         if not self._recording:
             return call(*args, **kwargs)
-        self._recording = False
-        try:
+        with self.paused():
             inputs = call(*args, **kwargs)
-        finally:
-            self._recording = True
         self.batches[-1].prepared.append((_Batch(inputs), self._generators.state()))
         return inputs
 
@@ -164,7 +161,7 @@ class Recorder:
         done = self._trainer.state.global_step
         if self._opening is not None and self._opening[0] == done:
             self._opening[1].restore()
-        with self._buffers.restored() if self._buffers_step == done else nullcontext():
+        with self.buffers.restored() if self._buffers_step == done else nullcontext():
             yield
 
     def spoil(self, reason: str) -> None:
@@ -174,15 +171,14 @@ class Recorder:
     def obstacle(self) -> str | None:
         """Why this step cannot be replayed, or `None`."""
         batches = [batch for each in self.batches for batch in ([made for made, _ in each.prepared] or [each.batch])]
-        return self._obstacle or (
-            None if all(each.intact() for each in batches) else "the step edits its batch in place"
-        )
+        is_intact = all(each.intact() for each in batches)
+        return self._obstacle or (None if is_intact else "the step edits its batch in place")
 
     @contextmanager
     def play(self, before_each: Callable[[int], None]) -> Iterator[tuple[list[Any], Callable[[], None]]]:
         """Computes the gradients again. Yields the losses, and a function that makes this attempt replace the first."""
         trainer, afterwards, losses = self._trainer, self._generators.state(), []
-        self._buffers.restore()
+        self.buffers.restore()
         optimizer.forget_gradients(trainer)
         self._busy = True
         try:
@@ -193,9 +189,8 @@ class Recorder:
                     each.random.restore()
                     self._playback = list(each.prepared)
                     args, kwargs = Argument.INPUTS.replaced(each.batch.fresh(), each.args, each.kwargs)
-                    with training_loop.reenter_accumulation(
-                        trainer, Argument.MODEL.of(args, kwargs), each.accumulation, each.last
-                    ):
+                    model = Argument.MODEL.of(args, kwargs)
+                    with training_loop.reenter_accumulation(trainer, model, each.accumulation, each.last):
                         losses.append(_detached(each.step(*args, **kwargs)))
                 yield losses, adopt
         finally:
@@ -222,12 +217,6 @@ class Recorder:
         sums = ranks.gather((finite, sum(weights)))
         share = sum(part for part, _ in sums) / (sum(whole for _, whole in sums) or 1)
         return min(share, math.nextafter(1, 0))  # below 1 even if what was lost had no weight
-
-    def restore_buffers(self) -> None:
-        self._buffers.restore()
-
-    def clear(self) -> None:
-        self.batches.clear()
 
 
 def _devices(trainer: Trainer) -> list[torch.device]:

@@ -71,29 +71,22 @@ class Scored:
     def fault_count(self) -> torch.Tensor:
         return self.faulty.any(1).sum()
 
-    def incidents(self, search: RowSearch | None) -> list[Incident]:
+    def incidents(self, search: RowSearch | None) -> Iterator[Incident]:
         """One `non_finite_reward` for each function that failed on this rank. An evaluation has no `search`."""
-        found = []
         for name, values, faulty in zip(self.names, self.raw.T.tolist(), self.faulty.T.tolist(), strict=True):
             if rows := [row for row, bad in enumerate(faulty) if bad]:
-                text = shorten(_text(self.completions[rows[0]]))
-                found.append(
-                    finding(
-                        "non_finite_reward",
-                        f"the reward function {name} returned {values[rows[0]]} for {len(rows)} of {len(values)} "
-                        f'completions, such as "{printable(text)}".\n'
-                        "An infinity counts as the function's lowest or highest finite reward in the group, and NaN "
-                        "as None. Return a finite number, or None where the function does not apply.",
-                        function=name,
-                        value=values[rows[0]],
-                        completion=text,
-                        completions=len(rows),
-                    )
+                value, text, count = values[rows[0]], shorten(_text(self.completions[rows[0]])), len(rows)
+                message = (
+                    f"the reward function {name} returned {value} for {count} of {len(values)} completions, such as "
+                    f'"{printable(text)}".\nAn infinity counts as the function\'s lowest or highest finite reward in '
+                    "the group, and NaN as None. Return a finite number, or None where the function does not apply."
                 )
+                details: dict[str, Any] = {"function": name, "value": value, "completion": text, "completions": count}
+                found = finding("non_finite_reward", message, **details)
                 if search is not None:
                     guilty = [self.rows[row] for row in rows]
-                    found[-1] = blame(functools.partial(search.of_prompts, guilty)).added_to(found[-1])
-        return found
+                    found = blame(functools.partial(search.of_prompts, guilty)).added_to(found)
+                yield found
 
 
 class Rewards:
@@ -143,11 +136,8 @@ class Rewards:
         size, names = rl.group_size(trainer), trainer.reward_func_names
         rewards = repair(gathered, size)
         with_signal = groups_with_signal(rewards, self._weights[1], size)
-        self._lists[-1].append(
-            Scored(
-                raw, faulty, completions, inputs, names, len(rewards) // size, with_signal, rl.truncated_share(trainer)
-            )
-        )
+        groups, truncated = len(rewards) // size, rl.truncated_share(trainer)
+        self._lists[-1].append(Scored(raw, faulty, completions, inputs, names, groups, with_signal, truncated))
         return rewards
 
 

@@ -116,9 +116,8 @@ class Splitter:
         pool, whole = Pool(trainer), additive.weight(trainer, batch)
         for part in parts:
             task.running, task.is_last_piece = part, batch is task.batch and part is parts[-1]
-            share = (
-                None if whole is None else (additive.weight(trainer, part) or 0) / whole if whole else 1 / len(parts)
-            )
+            own = additive.weight(trainer, part) or 0
+            share = None if whole is None else own / whole if whole else 1 / len(parts)
             tokens = additive.metric_weight(part) if batch_formats.token_rows(part) else 1.0
             with pool.last(tokens) if task.is_last_piece and not is_logged else pool.early(tokens, task.is_last_piece):
                 results.append(run_piece(part, share, task.is_last_piece))
@@ -194,10 +193,6 @@ class StepSplitter(Splitter):
         self._task: _Task | None = None
         self._piece: Batch | None = None
 
-    def attach(self, seams: Seams) -> None:
-        if self._generates:
-            seams.wrap(self._trainer, Seam.PREPARE.value, self._prepare)
-
     def micro_batch(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batch = Argument.INPUTS.of(args, kwargs)
         self._task = task = _Task(batch, batch, rl.Mark(self._trainer, "train"))
@@ -206,12 +201,12 @@ class StepSplitter(Splitter):
         finally:
             self._task = None
 
-    def _prepare(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def prepare(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """GRPO and RLOO make their batch here, and must not generate again."""
-        if self._piece is not None:
+        if self._generates and self._piece is not None:
             return self._piece
         batch = call(*args, **kwargs)
-        if task := self._task:
+        if self._generates and (task := self._task):
             task.batch, task.running, task.mark = batch, batch, rl.Mark(self._trainer, "train")
             self._admit(batch)
         return batch

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..checkpoints import weights
 from ..checks.base import Step
 from ..context import Context
 from ..curves.divergence import ORDINARY_RL_NORM, Detector
@@ -26,6 +27,8 @@ from .recording import Recorder
 from .replay import Attempt, replay
 from .rewards import RolloutCounter
 from .split import StepSplitter
+
+_FINDINGS, _CALLBACKS, _SIGNAL = range(3)  # a reading's flags
 
 
 class Fault(NamedTuple):
@@ -51,19 +54,9 @@ class Result(NamedTuple):
 
 
 class Stepper:
-    """Guards the steps of one loop. `applied` counts the updates that it has let through as sound.
+    """Guards the steps of one loop. `applied` counts the updates that it has let through as sound."""
 
-    `weights_are_finite` scans them, on all ranks together.
-    """
-
-    def __init__(
-        self,
-        context: Context,
-        meter: Meter,
-        rollouts: RolloutCounter,
-        weights_are_finite: Callable[[], bool],
-        is_signalled: Callable[[], bool],
-    ) -> None:
+    def __init__(self, context: Context, meter: Meter, rollouts: RolloutCounter, signalled: Callable[[], bool]) -> None:
         trainer, config = context.trainer, context.config
         self._context, self._trainer, self._meter, self._rollouts = context, trainer, meter, rollouts
         self._policy = Policy(
@@ -78,7 +71,7 @@ class Stepper:
         self.recorder = Recorder(trainer)
         self._splitter = StepSplitter(context, self.recorder)
         self.skips, self.applied, self._last_sound = Skips(), 0, 0
-        self._weights_are_finite, self._is_signalled = weights_are_finite, is_signalled
+        self._is_signalled = signalled
         self.detector = Detector(judge_loss=not is_rl(trainer))
         self._outside = optimizer.OutsideWeights()
         self._callbacks_clean: bool | None = None  # then non-finite gradients are their routine; at first unknown
@@ -91,8 +84,7 @@ class Stepper:
         seams.push(self._at_backward)
         self._attach_backward()
         if training_loop.prepares_its_own_inputs(self._trainer):
-            seams.around(Seam.PREPARE, self.recorder.prepare)
-        self._splitter.attach(seams)
+            seams.around(Seam.PREPARE, self._prepare)
         if not self._context.engine.steps_in_backward:
             seams.around(Seam.NORM, self._norm)
             seams.around(Seam.ON_PRE_OPTIMIZER_STEP, self._before_update)
@@ -126,11 +118,13 @@ class Stepper:
 
     def _attach_backward(self) -> None:
         """Most runs need not see a loss before it is differentiated, and are spared this seam."""
-        if not self._sees_backward and (
-            self._context.engine.steps_in_backward or self._context.checks.wants("on_loss")
-        ):
+        context = self._context
+        if not self._sees_backward and (context.engine.steps_in_backward or context.checks.wants("on_loss")):
             self._at_backward.around(Seam.BACKWARD, self._backward)
             self._sees_backward = True
+
+    def _prepare(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._splitter.prepare(partial(self.recorder.prepare, call), *args, **kwargs)
 
     def _backward(self, call: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
         if batch := self.recorder.note_loss(loss):
@@ -154,7 +148,7 @@ class Stepper:
             return call(*args, **kwargs)
         if attempt.gradients in ("finite", "healed") and attempt.reading.norm:
             self._context.checks.call("on_gradients", self._context.steps_done + 1)
-        _, any_callback, _ = attempt.reading.flags
+        any_callback = attempt.reading.flags[_CALLBACKS]
         marks = optimizer.gradient_marks(self._trainer) if any_callback else None
         control = call(*args, **kwargs)
         if self._settle(self._after_callbacks(attempt, marks) if any_callback else attempt, self._policy):
@@ -169,8 +163,7 @@ class Stepper:
         """Reads the step, with the one sync and the one collective that a healthy step takes."""
         context, recorder = self._context, self.recorder
         first = attempt = self._read(norm, recorder.losses(), self._rollouts.counts())
-        any_findings, _, _ = first.reading.flags
-        if any_findings:
+        if first.reading.flags[_FINDINGS]:
             context.checks.exchange()
         if first.reading.counts[0]:
             self._rollouts.take(first.reading.counts)
@@ -179,13 +172,12 @@ class Stepper:
 
         reading, windows = attempt.reading, recorder.windows()
         self._meter.add_losses(first.reading, reading, windows * recorder.finite_share(context.ranks, reading))
-        recorder.clear()
+        recorder.batches.clear()
         return attempt if windows == 1 else attempt._replace(reading=reading._replace(loss=reading.loss / windows))
 
     def _is_routine(self, reading: Reading) -> bool:
         """Whether a callback cleans such gradients. While it may, a replay must not fire the script's hooks again."""
-        _, any_callback, _ = reading.flags
-        if self._callbacks_clean is None and any_callback and not any(reading.bad_losses):
+        if self._callbacks_clean is None and reading.flags[_CALLBACKS] and not any(reading.bad_losses):
             return self._context.ranks.any(authors.intercepts_passes(self._trainer.model.modules()))
         return bool(self._callbacks_clean)
 
@@ -194,27 +186,18 @@ class Stepper:
         in_engine = context.engine.steps_in_backward
         # Which collectives follow depends on these flags, so that it never depends on what one rank alone has.
         flags = context.checks.pending, training_loop.callbacks_see_gradients(trainer), self._is_signalled()
-        reading = read(
-            context.ranks, norm if in_engine else self._outside.with_norm(trainer, norm), losses, flags, counts
-        )
+        whole_norm = norm if in_engine else self._outside.with_norm(trainer, norm)
+        reading = read(context.ranks, whole_norm, losses, flags, counts)
         if not reading.bad_gradients:
             return Attempt(reading, norm, "finite", [])
         # An fp16 scaler probes for the largest scale that fits. Its overflows are routine, and it skips them itself.
-        everywhere = len(reading.bad_gradients) == context.ranks.world
-        if (
-            everywhere
-            and not any(reading.bad_losses)
-            and (deepspeed if in_engine else optimizer).can_lower_scale(trainer)
-        ):
+        only_gradients = len(reading.bad_gradients) == context.ranks.world and not any(reading.bad_losses)
+        if only_gradients and (deepspeed if in_engine else optimizer).can_lower_scale(trainer):
             return Attempt(reading, norm, "overflow", [])
         if not in_engine and engines.SKIP in context.engine.features:
             reading = self._inspect(reading)  # a norm can overflow on gradients that are all finite
-        return Attempt(
-            reading,
-            norm,
-            "non_finite" if reading.bad_gradients else "finite",
-            reading.bad_loss_ranks or reading.bad_gradients,
-        )
+        origins = reading.bad_loss_ranks or reading.bad_gradients
+        return Attempt(reading, norm, "non_finite" if reading.bad_gradients else "finite", origins)
 
     def _inspect(self, reading: Reading) -> Reading:
         """`reading` as the gradients themselves are now. Their largest element stands in for a norm that is missing."""
@@ -245,9 +228,8 @@ class Stepper:
         telling = self._rollouts.has_signal or reading.norm > ORDINARY_RL_NORM
         trend = self.detector.observe(number, norm if telling else None, loss) if sound else None
 
-        outcome, self.skips, at_limit = decide(
-            policy, self.skips, gradients, self.detector.outlier, self._rollouts.latest
-        )
+        is_spike, rollout = self.detector.outlier, self._rollouts.latest
+        outcome, self.skips, at_limit = decide(policy, self.skips, gradients, is_spike, rollout)
 
         skipped = outcome == "skipped"
         self.applied += sound and not skipped
@@ -262,11 +244,11 @@ class Stepper:
             by_weights = loss is None and not (attempt.culprit and attempt.culprit.kind == "loss")
             incident = messages.skip_limit(number, self.skips.in_a_row, False, self.detector.blow_up())
             fault = self.as_fault(incident, self._last_sound + (not by_weights))
-        self._result = Result(Step(number, loss, norm, outcome), needs_scan, fault, reading.flags[2])
+        self._result = Result(Step(number, loss, norm, outcome), needs_scan, fault, reading.flags[_SIGNAL])
         if skipped:
-            self.recorder.restore_buffers()
+            self.recorder.buffers.restore()
         if skipped or trend or loss is None or outcome == "healed":
-            intact = sound or not skipped or self._weights_are_finite()
+            intact = sound or not skipped or weights.scan_together(context) is None
             setting = messages.Setting(context.config.on_non_finite == "raise", intact, self.detector.blow_up())
             said = messages.about(self._result.step, attempt, setting)
             context.journal.record_all([*([trend] if trend and not diverged else []), *said])

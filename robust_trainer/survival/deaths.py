@@ -74,9 +74,8 @@ def crashed(context: Context, error: BaseException, phase: phases.Phase, rescued
         return origins.with_rows(incident, TRAINING_SET, origins.of_rows(record, rows))
     if batch is None or phase == "evaluation":
         return incident
-    return samples.blame(lambda: (context.rows.of_longest if unsplit else context.rows.of_whole)(batch)).added_to(
-        incident
-    )
+    find = context.rows.of_longest if unsplit else context.rows.of_whole
+    return samples.blame(lambda: find(batch)).added_to(incident)
 
 
 def survived(crash: Incident) -> Incident:

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from . import authors, language_model, unsloth
+from .batch_formats import IGNORED
 from .kinds import Trainer, is_rl
 
-_IGNORED = -100
 _KNOWN = ("Trainer", "SFTTrainer", "GRPOTrainer", "RLOOTrainer")
 _LOSS_METHODS = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
 _BY_ROWS, _BY_TOKENS = ("grpo", "sapo", "dr_grpo", "luspo"), ("bnpo",)
@@ -36,9 +36,8 @@ def obstacle(trainer: Trainer) -> str | None:
     if any(_normalises_over_rows(each) for each in model.modules()):
         return "BatchNorm makes the rows of a batch depend on each other"
     config = base.config.get_text_config()
-    if getattr(trainer, "aux_loss_enabled", False) or any(
-        getattr(config, name, None) for name in ("output_router_logits", "expert_capacity")
-    ):
+    balances = any(getattr(config, name, None) for name in ("output_router_logits", "expert_capacity"))
+    if balances or getattr(trainer, "aux_loss_enabled", False):
         return "the experts are balanced over the whole batch"
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         return "prompt learning changes which labels count"
@@ -67,7 +66,7 @@ def weight(trainer: Trainer, batch: Mapping[str, Any]) -> int | None:
     labels = batch.get("shift_labels", batch["labels"])
     if language_model.target(trainer.model) == "next token" and "shift_labels" not in batch:
         labels = labels[..., 1:]
-    return labels.numel() if labels.is_floating_point() else int(labels.ne(_IGNORED).sum())
+    return labels.numel() if labels.is_floating_point() else int(labels.ne(IGNORED).sum())
 
 
 def metric_weight(batch: Mapping[str, Any]) -> float:
@@ -83,7 +82,7 @@ def document_starts(batch: Mapping[str, Any]) -> list[int]:
         return []
     if batch.get("attention_mask") is not None:  # then the documents attend to each other
         return []
-    return [at for at in ((numbers[0] == 0) & (labels[0] == _IGNORED)).nonzero().flatten().tolist() if at]
+    return [at for at in ((numbers[0] == 0) & (labels[0] == IGNORED)).nonzero().flatten().tolist() if at]
 
 
 def bounds_within(batch: Mapping[str, Any], start: int, end: int) -> dict[str, torch.Tensor]:

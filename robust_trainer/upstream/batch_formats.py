@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-_IGNORED = -100
+IGNORED = -100  # the label that upstream's losses skip
 
 
 def prompts(batch: Any) -> list[Any] | None:
@@ -44,10 +44,8 @@ def token_rows(batch: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
         has_mask = isinstance(mask, torch.Tensor) and mask.shape == ids.shape
         rows.append((ids, mask != 0 if has_mask else torch.ones_like(ids, dtype=torch.bool)))
     width = max(ids.shape[1] for ids, _ in rows)
-    ids, mask = (
-        torch.cat([pad(each, (0, width - each.shape[1])) for each in side]) for side in zip(*rows, strict=True)
-    )
-    return ids, mask
+    padded = [[pad(each, (0, width - each.shape[1])) for each in pair] for pair in rows]
+    return torch.cat([ids for ids, _ in padded]), torch.cat([mask for _, mask in padded])
 
 
 def shape(batch: Any) -> tuple[int, int]:
@@ -70,4 +68,4 @@ def _after_prompt(batch: Mapping[str, torch.Tensor], side: str) -> dict[str, tor
 
 
 def _rows(ids: torch.Tensor, attended: torch.Tensor, supervised: torch.Tensor) -> dict[str, torch.Tensor]:
-    return {"input_ids": ids, "attention_mask": attended, "labels": ids.masked_fill(supervised == 0, _IGNORED)}
+    return {"input_ids": ids, "attention_mask": attended, "labels": ids.masked_fill(supervised == 0, IGNORED)}

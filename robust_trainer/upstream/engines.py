@@ -55,9 +55,8 @@ def engine_of(trainer: Trainer) -> Engine:
     """The row of the table for this trainer."""
     engine = _distribution(trainer)
     if updates_during_backward(trainer):
-        return replace(
-            engine, name="an optimizer that updates during backward", features=engine.features & {VERIFY_LOAD, PROOF}
-        )
+        features = engine.features & {VERIFY_LOAD, PROOF}
+        return replace(engine, name="an optimizer that updates during backward", features=features)
     return engine
 
 
@@ -85,9 +84,8 @@ def _distribution(trainer: Trainer) -> Engine:
     if unsloth.shards_by_itself():
         return replace(MODEL_PARALLEL, name="Unsloth's own FSDP2")
     parallelism = trainer.accelerator.parallelism_config
-    if getattr(trainer, "is_distributed_loading_by_transformers", False) or (
-        parallelism is not None and parallelism.non_data_parallel_size > 1
-    ):
+    splits_model = parallelism is not None and parallelism.non_data_parallel_size > 1
+    if splits_model or getattr(trainer, "is_distributed_loading_by_transformers", False):
         return MODEL_PARALLEL
     if state.distributed_type == "FSDP":
         return FSDP2 if state.fsdp_plugin.fsdp_version == 2 else FSDP1

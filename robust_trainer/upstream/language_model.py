@@ -3,7 +3,10 @@
 from typing import Any, Literal
 
 import torch
+from peft import PeftModel
 from torch import nn
+from transformers.loss.loss_utils import LOSS_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from . import authors, unsloth
 
@@ -33,8 +36,7 @@ def without_wrappers(model: Any) -> Any:
 
 def base_model(model: Any) -> Any:
     model = without_wrappers(model)
-    is_peft = any(cls.__name__ == "PeftModel" and cls.__module__.startswith("peft.") for cls in type(model).__mro__)
-    return model.get_base_model() if is_peft else model
+    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def is_causal(model: Any) -> bool:
@@ -45,12 +47,9 @@ def is_causal(model: Any) -> bool:
         return False
     if hasattr(config, "decoder_layers"):  # the decoder half of a seq2seq model, whose loss does not shift
         return False
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
     names = {cls.__name__ for cls in type(base).__mro__}
-    return any(name.endswith("ForCausalLM") for name in names) or not names.isdisjoint(
-        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    )
+    listed = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    return any(name.endswith("ForCausalLM") for name in names) or not names.isdisjoint(listed)
 
 
 def is_seq2seq(model: Any) -> bool:
@@ -94,8 +93,6 @@ def is_intercepted(model: Any, module: nn.Module | None) -> bool:
 
 def has_own_loss(model: Any) -> bool:
     """Whether a user has replaced the model's `loss_function`. Reading that property may print a warning."""
-    from transformers.loss.loss_utils import LOSS_MAPPING
-
     base = base_model(model)
     named = [getattr(each, "fget", each) for each in authors.definitions(base, "loss_function")]
     registered = LOSS_MAPPING.get(getattr(base, "loss_type", None) or "ForCausalLM")
@@ -176,10 +173,7 @@ def why_not_runnable(model: Any, device: torch.device) -> str | None:
         return "Unsloth compiles its kernels for the first pass that they meet, which must be one of training"
     if any(each.is_meta or nn.parameter.is_lazy(each) for each in parameters):
         return "the model's weights are not loaded yet"
-    if any(
-        hasattr(each, "ds_id") or hasattr(each, "device_mesh") or hasattr(each, "_fsdp_flattened")
-        for each in parameters
-    ):
+    if any(hasattr(each, mark) for each in parameters for mark in ("ds_id", "device_mesh", "_fsdp_flattened")):
         return "the model's weights are partitioned over the ranks"
     if not any(each.device.type == device.type for each in parameters):
         return f"the model is not on the {device.type} device yet"

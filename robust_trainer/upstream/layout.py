@@ -252,8 +252,8 @@ def _whole(file: Path) -> bool:
     if file.suffix not in (".pt", ".pth", ".bin"):
         return True
     with file.open("rb") as stream:
-        start = stream.read(4)  # a crash of the machine can leave a file of the right size, full of zeros
-        return any(start) and (not _ZIP_MAGIC.startswith(start) or zipfile.is_zipfile(stream))
+        head = stream.read(4)  # a crash of the machine can leave a file of the right size, full of zeros
+        return any(head) and (not _ZIP_MAGIC.startswith(head) or zipfile.is_zipfile(stream))
 
 
 def safetensors_header(file: Path) -> tuple[int, dict[str, Any]]:

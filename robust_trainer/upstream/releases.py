@@ -4,6 +4,7 @@ A bug is listed for the releases in which it was seen. Their neighbours may well
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 
@@ -75,10 +76,8 @@ def installed() -> dict[str, str]:
     """The version of each package that matters here and is installed."""
     versions = {}
     for package in ("robust-trainer", *_CORE, "deepspeed"):
-        try:
+        with suppress(PackageNotFoundError):
             versions[package] = version(package)
-        except PackageNotFoundError:
-            continue
     return versions
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import peft
 import transformers.trainer
-import transformers.trainer_utils
 from torch import nn
+from transformers import trainer_utils
 
 from . import authors, layout, optimizer
 from .kinds import Trainer
@@ -77,15 +77,15 @@ class Rotation(NamedTuple):
 
 def hold_rotation(seams: Seams, trainer: Trainer, take: Callable[[Rotation], None]) -> None:
     """Keeps a save from deleting old checkpoints, and hands the call that would have done so to `take`."""
-    owner, name = (
-        (transformers.trainer, "rotate_checkpoints") if ROTATES_BY_FUNCTION else (trainer, "_rotate_checkpoints")
-    )
 
     def hold(call: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         limit = max(trainer.args.save_total_limit or 0, 0) or None
         take(Rotation(functools.partial(call, *args, **kwargs), limit, authors.is_users(call)))
 
-    seams.wrap_shared(owner, name, hold)
+    if ROTATES_BY_FUNCTION:
+        seams.wrap_shared(transformers.trainer, "rotate_checkpoints", hold)
+    else:
+        seams.wrap_shared(trainer, "_rotate_checkpoints", hold)
 
 
 def rotate(trainer: Trainer, rotation: Rotation, hidden: list[Path], own: Container[Path]) -> None:
@@ -93,16 +93,16 @@ def rotate(trainer: Trainer, rotation: Rotation, hidden: list[Path], own: Contai
 
     Upstream goes by the steps where it does not trust the times, and an earlier run may have got further.
     """
-    owner, name = (
-        (transformers.trainer_utils, "sort_checkpoints") if ROTATES_BY_FUNCTION else (trainer, "_sorted_checkpoints")
-    )
 
     def ordered(call: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
         counted = [at for at in call(*args, **kwargs) if Path(at) not in hidden]
         return sorted(counted, key=lambda at: Path(at).resolve() in own)
 
     with Seams(trainer) as seams:
-        seams.wrap_shared(owner, name, ordered)
+        if ROTATES_BY_FUNCTION:
+            seams.wrap_shared(trainer_utils, "sort_checkpoints", ordered)
+        else:
+            seams.wrap_shared(trainer, "_sorted_checkpoints", ordered)
         rotation.call()
 
 

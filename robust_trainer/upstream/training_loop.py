@@ -1,12 +1,13 @@
 """Facts about upstream's training loop that the step guards need, with the differences between releases."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import transformers
 
+from ..incidents import Incident
 from .kinds import Trainer
 from .seams import Seams
 from .versions import HAS_NORM_METHOD, HONOURS_SYNC_EACH_BATCH, STEPS_ON_SHORT_WINDOW
@@ -26,18 +27,16 @@ def prepares_its_own_inputs(trainer: Trainer) -> bool:
 
 def callbacks_see_gradients(trainer: Trainer) -> bool:
     """Whether a callback runs between the gradient norm and the update."""
-    idle = transformers.TrainerCallback.on_pre_optimizer_step
-    return any(
-        getattr(each.on_pre_optimizer_step, "__func__", None) is not idle for each in trainer.callback_handler.callbacks
-    )
+    idle, callbacks = transformers.TrainerCallback.on_pre_optimizer_step, trainer.callback_handler.callbacks
+    return any(getattr(each.on_pre_optimizer_step, "__func__", None) is not idle for each in callbacks)
 
 
-def call_callbacks(trainer: Trainer, event: str, **more: Any) -> None:
-    """Calls an event that upstream does not know on the callbacks that define it, with upstream's arguments."""
+def announce_incident(trainer: Trainer, incident: Incident) -> None:
+    """Calls `on_incident` on the callbacks that define it, with the arguments of upstream's own events."""
     handler = trainer.callback_handler
-    parts = {name: getattr(handler, name, None) for name in _CALLBACK_KEYWORDS}
-    for method in [getattr(each, event) for each in handler.callbacks if hasattr(each, event)]:
-        trainer.control = method(trainer.args, trainer.state, trainer.control, **parts, **more) or trainer.control
+    parts = {name: getattr(handler, name, None) for name in _CALLBACK_KEYWORDS} | {"incident": incident}
+    for method in [each.on_incident for each in handler.callbacks if hasattr(each, "on_incident")]:
+        trainer.control = method(trainer.args, trainer.state, trainer.control, **parts) or trainer.control
 
 
 def renorm(trainer: Trainer, seam: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -53,17 +52,13 @@ def accumulation_state(trainer: Trainer) -> tuple[bool, int]:
     return trainer.accelerator.sync_gradients, trainer.current_gradient_accumulation_steps
 
 
-def reenter_accumulation(
-    trainer: Trainer, model: Any, state: tuple[bool, int], last: bool
-) -> AbstractContextManager[Any]:
+def reenter_accumulation(trainer: Trainer, model: Any, state: tuple[bool, int], last: bool) -> Any:
     """Puts back an `accumulation_state`, and gives the context in which the loop ran that micro-batch."""
     gradient_state = trainer.accelerator.gradient_state
     gradient_state._set_sync_gradients(state[0])
     trainer.current_gradient_accumulation_steps = state[1]
-    if last or (HONOURS_SYNC_EACH_BATCH and gradient_state.plugin_kwargs.get("sync_each_batch")):
-        return nullcontext()
-    context: AbstractContextManager[Any] = trainer.accelerator.no_sync(model)
-    return context
+    syncs = last or (HONOURS_SYNC_EACH_BATCH and gradient_state.plugin_kwargs.get("sync_each_batch"))
+    return nullcontext() if syncs else trainer.accelerator.no_sync(model)
 
 
 def reduces_gradients(model: Any) -> bool:

@@ -36,9 +36,8 @@ class Conservation(Check):
             elif record is not None and record.strategy and isinstance(record.prepared, Dataset):
                 proves = run.wants("packing_corrupt") and record.strategy in packing.STRATEGIES
                 identity = arrow.identity(record.prepared, proves, is_used(trainer, name))
-                yield Survey(
-                    title, identity, checksums(record) if proves else [], partial(_conclude, run, name, record)
-                )
+                readers = checksums(record) if proves else []
+                yield Survey(title, identity, readers, partial(_conclude, run, name, record))
 
 
 def checksums(record: Preparation) -> Sequence[BlockReader | Callable[[int, int], int]]:

@@ -100,8 +100,5 @@ def _conclude(run: Run, expected: Expectations, names: list[str], *everyones: _P
                 share=shared.mean(),
             )
             record = origins.record_of(run.trainer, run.preparations, name)
-            yield from if_used(
-                run.trainer,
-                name,
-                [origins.with_rows(found, name, origins.of_source(record, np.unique(numbers[shared])))],
-            )
+            rows_passed = origins.of_source(record, np.unique(numbers[shared]))
+            yield from if_used(run.trainer, name, [origins.with_rows(found, name, rows_passed)])

@@ -24,9 +24,8 @@ class Repeats(Check):
 
     def on_start(self, run: Run, seams: Seams) -> None:
         trainer, workers = run.trainer, run.args.dataloader_num_workers
-        is_own = is_stream(trainer.train_dataset) or authors.overrides(
-            trainer, "get_train_dataloader", "_get_dataloader"
-        )
+        has_own_loader = authors.overrides(trainer, "get_train_dataloader", "_get_dataloader")
+        is_own = has_own_loader or is_stream(trainer.train_dataset)
         self.follows_steps = is_own and not is_rl(trainer) and (workers > 1 or run.world_size > 1)
         self._wanted, self._digests = _ROUNDS * max(workers, 2), list[int]()
 

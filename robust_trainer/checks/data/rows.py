@@ -49,12 +49,8 @@ def _survey(run: Run, title: str, name: str, dataset: Any, rules: RowRules) -> S
         record = origins.record_of(run.trainer, run.preparations, name)
         return if_used(run.trainer, name, (malformed_row(flaw, name, _indices(record, flaw)) for flaw in flaws))
 
-    identity = arrow.identity(
-        dataset,
-        sorted(rules.reaching),
-        replace(rules.expected, kept=None, named=frozenset()),
-        is_used(run.trainer, name),
-    )
+    facts = replace(rules.expected, kept=None, named=frozenset())
+    identity = arrow.identity(dataset, sorted(rules.reaching), facts, is_used(run.trainer, name))
     reader = BlockReader(dataset, sorted(rules.columns), lambda block: list(rules.flaws(block.cut(rules.expected.cut))))
     return Survey(title, identity, [reader], conclude)
 

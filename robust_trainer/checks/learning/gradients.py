@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ...incidents import Incident, check_skipped, defaults, finding, listed
+from ...incidents import NAMED, Incident, check_skipped, defaults, finding, listed
 from ...upstream import adapters, engines, language_model, optimizer
 from ...upstream.seams import Seams
 from ...upstream.tensors import is_compiled
@@ -124,7 +124,7 @@ def _verdict(model: nn.Module, idle: list[str], running: set[str], steps: int) -
         f"{len(cut_off or idle)} of {len(modules)} trainable modules got no gradient in any of {steps} steps: "
         f"{listed(names)}. {cause}",
         severity="warning" if cut_off else "info",
-        modules=names[:20],
+        modules=names[:NAMED],
         steps=steps,
     )
 

@@ -19,19 +19,14 @@ class Continuity(Check):
     def before_training(self, run: Run) -> Iterator[Incident]:
         if run.resumed is None or run.steps_done >= run.trainer.state.max_steps:
             return
-        checkpoint = run.resumed.checkpoint
-        saved = layout.saved_arguments(checkpoint)
-        lines = (
-            _state(run.trainer, run.resumed, saved) | _batches(run.trainer, checkpoint, saved) | _stream(run.trainer)
-        )
-        if not lines and run.resumed.inexact:
-            message = f"{checkpoint} was rescued, and is not continued bit for bit, because {run.resumed.inexact}."
-            yield finding(
-                "resume_incomplete", message, severity="info", checkpoint=str(checkpoint), affected=["rescue"]
-            )
-        if lines:
+        trainer, checkpoint = run.trainer, run.resumed.checkpoint
+        saved, where = layout.saved_arguments(checkpoint), str(checkpoint)
+        if lines := _state(trainer, run.resumed, saved) | _batches(trainer, checkpoint, saved) | _stream(trainer):
             message = f"resuming from {checkpoint} does not continue that run exactly.\n" + "\n".join(lines.values())
-            yield finding("resume_incomplete", message, checkpoint=str(checkpoint), affected=list(lines))
+            yield finding("resume_incomplete", message, checkpoint=where, affected=list(lines))
+        elif run.resumed.inexact:
+            message = f"{checkpoint} was rescued, and is not continued bit for bit, because {run.resumed.inexact}."
+            yield finding("resume_incomplete", message, severity="info", checkpoint=where, affected=["rescue"])
 
 
 def _stream(trainer: Trainer) -> dict[str, str]:

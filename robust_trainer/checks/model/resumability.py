@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...incidents import Incident, defaults, finding
+from ...incidents import NAMED, Incident, defaults, finding
 from ...upstream import language_model, saving
 from ..base import Check, Run
 
@@ -20,4 +20,4 @@ class Resumability(Check):
                 "but neither a resume nor load_best_model_at_end can restore what it has learned.\nLoad a checkpoint "
                 "with PeftModel.from_pretrained, or use prompt tuning, or prefix tuning without a projection."
             )
-            yield finding("resume_incomplete", message, checkpoint=None, tensors=names[:20])
+            yield finding("resume_incomplete", message, checkpoint=None, tensors=names[:NAMED])

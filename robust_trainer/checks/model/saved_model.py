@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 
 from ...checkpoints.proof import Proof
-from ...incidents import Incident, check_skipped, defaults, finding, listed, quoted, shorten
+from ...incidents import NAMED, Incident, check_skipped, defaults, finding, listed, quoted, shorten
 from ...upstream import adapters, engines, saving
 from ..base import Check, Run
 from .unsaved import REBUILD, how_to_save
-
-_NAMED = 20
 
 
 class SavedModel(Check):
@@ -32,10 +30,10 @@ class SavedModel(Check):
                 "\n".join([*lines, _remedy(run, proof)]),
                 folder=str(proof.folder),
                 defect=proof.defect or None,
-                missing=proof.missing[:_NAMED],
-                altered=proof.altered[:_NAMED],
-                unexpected=proof.strays[:_NAMED],
-                misfits=list(proof.misfits)[:_NAMED],
+                missing=proof.missing[:NAMED],
+                altered=proof.altered[:NAMED],
+                unexpected=proof.strays[:NAMED],
+                misfits=list(proof.misfits)[:NAMED],
                 extra_file=proof.kept_in and str(proof.kept_in),
             )
 

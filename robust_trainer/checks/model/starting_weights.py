@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...checkpoints.scan import NAMED, SCAN, scan
-from ...incidents import Incident, defaults, finding, listed
+from ...checkpoints.scan import SCAN, scan
+from ...incidents import NAMED, Incident, defaults, finding, listed
 from ...upstream.tensors import named_weights
 from ..base import Check, Run
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 from ...checkpoints.trained import irreplaceable
-from ...incidents import Incident, defaults, finding, listed
+from ...incidents import NAMED, Incident, defaults, finding, listed
 from ...upstream import adapters, authors, loading, optimizer, saving
 from ...upstream.language_model import without_wrappers
 from ...upstream.tensors import all_weights, identity
 from ..base import Run
 from ..moments import ModelCheck
 
-_NAMED = 20
 REBUILD = "Make the configuration match the model, or build the model as the script does and load the weights into it."
 
 
@@ -31,7 +30,7 @@ class Unsaved(ModelCheck):
             name, how = next(iter(misfits.items()))
             message = f"from_pretrained will build a model from config.json, and {name} {how}.\n{REBUILD}"
             yield finding(
-                "weights_not_saved", message, severity="info", cause="architecture", weights=[*misfits][:_NAMED]
+                "weights_not_saved", message, severity="info", cause="architecture", weights=[*misfits][:NAMED]
             )
         if not run.engine.takes_model_apart and (outside := optimizer.outside_weights(run.trainer)):
             message = (
@@ -50,7 +49,7 @@ def _left_out(run: Run, names: list[str], are_trained: bool) -> Incident:
         f"A loaded model will have other values there.\n{how_to_save(names)}.",
         severity="info" if may_save_them else None,
         cause="adapter",
-        weights=names[:_NAMED],
+        weights=names[:NAMED],
     )
 
 
