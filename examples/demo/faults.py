@@ -122,6 +122,7 @@ def interruption(library, folder):
             if state.global_step == 19:
                 signal.raise_signal(signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     saving = {"save_strategy": "steps", "save_steps": 10}
     with contextlib.suppress(KeyboardInterrupt):
         plain_trainer(library, folder, init={"callbacks": [Interrupt()]}, max_steps=40, **saving).train()
