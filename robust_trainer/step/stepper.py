@@ -82,7 +82,6 @@ class Stepper:
     def attach(self, seams: Seams) -> None:
         seams.push(self._withholding)
         seams.push(self._at_backward)
-        self._attach_backward()
         if training_loop.prepares_its_own_inputs(self._trainer):
             seams.around(Seam.PREPARE, self._prepare)
         if not self._context.engine.steps_in_backward:
@@ -92,7 +91,7 @@ class Stepper:
             self._context.journal.record(check_skipped(engines.SKIP, obstacle))
 
     def micro_batch(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        self._attach_backward()  # a check may have been added
+        self._attach_backward()  # only now have the checks started, and one may be added at any time
         return self.recorder.record(partial(self._splitter.micro_batch, call), args, kwargs)
 
     def restore(self, skips: Skips, detector: Detector) -> None:

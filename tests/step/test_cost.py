@@ -113,6 +113,14 @@ def test_total_flos_is_stocks_when_a_callback_edits_the_model(edit):
     assert total(stock=False, at=2) == total(stock=True, at=2) != total(stock=True, at=None)
 
 
+@pytest.mark.parametrize(("accumulation", "is_wrapped"), [(1, False), (2, True)])
+def test_the_backward_pass_is_wrapped_only_where_a_check_reads_the_loss(accumulation, is_wrapped):
+    trainer, seen = kit.make(gradient_accumulation_steps=accumulation), set()
+    trainer.add_callback(On(step_end=lambda **_: seen.add("backward" in vars(trainer.accelerator))))
+    trainer.train()
+    assert seen == {is_wrapped}
+
+
 def test_a_scan_takes_one_sync_and_no_copy():
     model = kit.causal_lm()
     tensors = dict(model.named_parameters(), mask=torch.tensor([0, -torch.inf]))
