@@ -47,13 +47,18 @@ def now():
 
 def at_shifting_depths(step):
     """CPython maps and unmaps a chunk of its stack whenever a call crosses the chunk's edge. Where that edge falls
-    moves a toy's step by several per cent, either way, so all subjects run their steps at the same series of depths."""
-    depths = itertools.count(0, 61)
+    moves a toy's step by several per cent, either way. So the steps run at depths all over a chunk, and each process
+    starts from a random offset, or a subject would meet the same edges in every round."""
+    start, nudges = np.random.default_rng().integers(DEPTHS, size=2).tolist()
+    depths = itertools.count(start, 61)
 
     def descend(frames, args):
         return descend(frames - 1, args) if frames else step(*args)
 
-    return lambda *args: descend(next(depths) % DEPTHS, args)
+    def nudge(frames, depth, args):  # its frames have another size, which reaches the offsets between those above
+        return nudge(frames - 1, depth, args) if frames else descend(depth, args)
+
+    return lambda *args: nudge(nudges, next(depths) % DEPTHS, args)
 
 
 def train(case, subject, options, plan, pipe, rank, port):
