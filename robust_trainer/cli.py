@@ -61,10 +61,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("target", metavar="SCRIPT", help="the script's path or, with -m, the module's name")
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
-    check = "stop at the first train(), show the data and the findings, and exit 1 if there is a warning or an error"
-    rehearse = "with --check: also run the longest batch, one evaluation batch and each reward function once"
-    run.add_argument("--check", action="store_true", help=check)
-    run.add_argument("--rehearse", action="store_true", help=rehearse)
+    run.add_argument(
+        "--check",
+        action="store_true",
+        help="stop at the first train(), show the data and the findings, and exit 1 if there is a warning or an error",
+    )
+    run.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="with --check: also run the longest batch, one evaluation batch and each reward function once",
+    )
 
     report.add_arguments(commands.add_parser("report", help="diagnose a run from its logs, guarded or not"))
 

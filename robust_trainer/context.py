@@ -95,9 +95,18 @@ class Context:
         self.checks = self.runner(self.ranks, self.journal.record_all)
 
     def runner(self, ranks: Ranks, record: Callable[[Iterable[Incident]], None], is_preview: bool = False) -> Runner:
-        memory, shared = self.memory, (self.trainer, self.config, self.ranks.rank, self.ranks.world, self.engine)
-        run = Run(*shared, memory.preparations, memory.given, is_preview, warned_of=memory.history.warnings)
-        return Runner(run, ranks, record, memory.checks, memory.surveyor)
+        run = Run(
+            self.trainer,
+            self.config,
+            self.ranks.rank,
+            self.ranks.world,
+            self.engine,
+            self.memory.preparations,
+            self.memory.given,
+            is_preview,
+            warned_of=self.memory.history.warnings,
+        )
+        return Runner(run, ranks, record, self.memory.checks, self.memory.surveyor)
 
     @contextmanager
     def witnessed(self, folder: Any, is_checkpoint: bool = False) -> Iterator[Witness]:

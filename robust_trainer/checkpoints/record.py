@@ -53,8 +53,10 @@ class Record:
         }
 
     def with_states(self, states: dict[str, Any]) -> Record:
-        others = {name: state for name, state in states.items() if name not in (MOVEMENT, ROLLOUTS)}
-        return replace(self, progress_judged=states.get(MOVEMENT, False), rollouts=states.get(ROLLOUTS), checks=others)
+        others = dict(states)
+        return replace(
+            self, progress_judged=others.pop(MOVEMENT, False), rollouts=others.pop(ROLLOUTS, None), checks=others
+        )
 
     def write(self, folder: Path) -> None:
         # In place, because a new file would change the folder's time, by which upstream's rotation goes.

@@ -67,8 +67,10 @@ class Save:
                 self._store()
 
     def refute(self) -> None:
-        failing = self.record.failing or "it does not hold the weights that were trained"
-        self.record, self.is_refuted = replace(self.record, failing=failing), True
+        self.is_refuted = True
+        self.record = replace(
+            self.record, failing=self.record.failing or "it does not hold the weights that were trained"
+        )
         self._store()
 
     def share(self) -> tuple[dict[str, digests.Digest], dict[str, Any], bool]:

@@ -121,8 +121,15 @@ def _incident(context: Context, names: list[str], cause: str, ranks: list[int]) 
         f"weights hold NaN or Inf: {listed(names)}. They are not saved.\n"
         f"Likely cause: {cause}.\n{way_back}; max_rollbacks=1 lets a run go back by itself."
     )
-    details = {"tensors": names[:NAMED], "cause": cause, "last_good_checkpoint": good and str(good), "ranks": ranks}
-    return finding("non_finite_weights", message, severity=None, step=context.steps_done, **details)
+    return finding(
+        "non_finite_weights",
+        message,
+        step=context.steps_done,
+        tensors=names[:NAMED],
+        cause=cause,
+        last_good_checkpoint=good and str(good),
+        ranks=ranks,
+    )
 
 
 def _cause(context: Context, tensors: Tensors, bad: list[str]) -> str:

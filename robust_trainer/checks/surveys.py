@@ -91,11 +91,14 @@ def read_share(surveys: list[Survey], rank: int, world: int) -> dict[str, Result
     failures: dict[str, Incident] = {}
     by_dataset: dict[int, list[tuple[str, BlockReader, list[Any]]]] = {}
 
-    def attempt(titles: list[str], into: list[Any], work: Callable[..., Any], *args: Any) -> None:
+    def attempt(titles: list[str], work: Callable[..., None], *args: Any) -> None:
         try:
-            into.append(work(*args))
+            work(*args)
         except Exception as error:
             failures.update({title: check_skipped(title, error) for title in titles if title not in failures})
+
+    def note(into: list[Any], read: Callable[..., Any], *args: Any) -> None:
+        into.append(read(*args))
 
     def one_pass(wishes: list[tuple[str, BlockReader, list[Any]]]) -> None:
         table = Table(wishes[0][1].dataset).unshuffled()
@@ -103,23 +106,23 @@ def read_share(surveys: list[Survey], rank: int, world: int) -> dict[str, Result
         cells = [name for _, reader, _ in wishes for name in reader.cells]
         for block in table.blocks(columns, table.share(rank, world), "Checking the data", cells):
             for title, reader, into in wishes:
-                attempt([title], into, reader.read, block.only(reader.columns))
+                attempt([title], note, into, reader.read, block.only(reader.columns))
 
     for survey in surveys:
         for reader, into in zip(survey.readers, results[survey.title], strict=True):
             if isinstance(reader, BlockReader):
                 by_dataset.setdefault(id(reader.dataset), []).append((survey.title, reader, into))
             else:
-                attempt([survey.title], into, reader, rank, world)
+                attempt([survey.title], note, into, reader, rank, world)
     for wishes in by_dataset.values():
-        attempt([title for title, _, _ in wishes], [], one_pass, wishes)
+        attempt([title for title, _, _ in wishes], one_pass, wishes)
     return {**results, **failures}
 
 
 def _conclude(survey: Survey, shares: list[Results]) -> list[Incident]:
     whole = [share for share in shares if not isinstance(share, Incident)]
-    if failed := [share for share in shares if isinstance(share, Incident)]:
-        return failed[:1]
+    if len(whole) < len(shares):
+        return [share for share in shares if isinstance(share, Incident)][:1]
     try:
         return list(survey.conclude(*([each for part in parts for each in part] for parts in zip(*whole, strict=True))))
     except Exception as error:

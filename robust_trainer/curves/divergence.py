@@ -228,7 +228,10 @@ class Detector:
 
     def blow_up(self) -> int | None:
         """The step at which the loss or the gradient norm shot up, if it has stayed up since."""
-        onsets = self._norm.blown_since(_BLOWN_NORM, not self.judge_loss), self._loss.blown_since(_BLOWN_LOSS, 1)
+        onsets = (
+            self._norm.blown_since(_BLOWN_NORM, 0 if self.judge_loss else 1),
+            self._loss.blown_since(_BLOWN_LOSS, 1),
+        )
         return min((each for each in onsets if each is not None), default=None)
 
     def state(self) -> dict[str, Any]:

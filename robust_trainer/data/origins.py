@@ -9,7 +9,7 @@ from datasets import Dataset
 
 from ..incidents import TRAINING_SET, Incident
 from ..upstream import arrow, unsloth
-from ..upstream.kinds import Trainer, is_preference, is_rl, is_sft
+from ..upstream.kinds import Trainer, is_preference, is_sft, keeps_order
 from ..upstream.preparing import Preparation
 from .documents import Content, fingerprints, marked
 from .expectations import datasets_of, evaluation_name, preparations_of
@@ -40,8 +40,7 @@ def settle(trainer: Trainer, records: list[Preparation], passed: dict[str, Any])
         elif record is not None and is_preference(trainer):  # it may have added the reference model's scores
             record.prepared = dataset
         elif record is None and isinstance(before, Dataset) and before is not dataset:
-            keeps_order = (is_preference(trainer) or is_rl(trainer)) and len(before) == len(dataset)
-            origins = np.arange(len(dataset)) if keeps_order else None
+            origins = np.arange(len(dataset)) if keeps_order(trainer) and len(before) == len(dataset) else None
             records.append(Preparation(given[name], None, None, None, prepared=dataset, origins=origins))
 
 

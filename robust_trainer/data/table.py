@@ -19,13 +19,13 @@ from datasets import Dataset
 from datasets.utils import tqdm
 from numpy.typing import NDArray
 
-from ..upstream import preferences
+from ..upstream import batch_formats, preferences
 from ..upstream.arrow import row_order
 from ..upstream.collation import Cut
 
 Array = NDArray[Any]
 
-IGNORED = -100
+IGNORED = batch_formats.IGNORED
 MASKS = ("completion_mask", "assistant_masks")
 PER_TOKEN = ("input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", *MASKS)
 KNOWN = (*PER_TOKEN, "seq_lengths", *preferences.COLUMNS)
@@ -51,6 +51,9 @@ class Column:
     def row_of(self, index: Any) -> Any:
         """The row that holds `values[index]`."""
         return np.searchsorted(self.offsets, index, side="right") - 1
+
+    def aligned(self, other: Column) -> bool:
+        return np.array_equal(self.offsets, other.offsets)
 
     def positions(self) -> Array:
         """Each value's index within its row."""
@@ -112,7 +115,7 @@ class Block:
     def beside(self, name: str) -> Array | None:
         """The values of the column `name`, if it has exactly one for each token."""
         column = self.columns.get(name)
-        return column.values if column is not None and np.array_equal(column.offsets, self.ids.offsets) else None
+        return column.values if column is not None and column.aligned(self.ids) else None
 
 
 def sums(values: Array, offsets: Array) -> Array:

@@ -1,6 +1,7 @@
 """The proof for `wrapped` packing, which marks no boundary but declares an order: the joined rows are the source."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from xxhash import xxh3_64
@@ -10,11 +11,13 @@ from .matching import EXAMPLES, TASK, Difference, occurrences, surplus
 from .table import Array, Block, Column, Table
 
 
+@dataclass
 class _Stream:
     """The rows of `table`, joined. Of each row, only the first `lengths` tokens count."""
 
-    def __init__(self, table: Table, content: Content, lengths: Array | None = None) -> None:
-        self.table, self.content, self.lengths = table, content, table.lengths() if lengths is None else lengths
+    table: Table
+    content: Content
+    lengths: Array
 
     def parts(self, start: int = 0, stop: int | None = None) -> Iterator[dict[str, Array]]:
         """The tokens from `start` to `stop`. Ends early at a row whose columns differ in length."""
@@ -67,6 +70,10 @@ class _Stream:
         return prints
 
 
+def _stream(table: Table, content: Content) -> _Stream:
+    return _Stream(table, content, table.lengths())
+
+
 def _equal(left: _Stream, right: _Stream, rank: int = 0, world: int = 1) -> bool:
     tokens = int(left.lengths.sum())
     start, stop = tokens * rank // world, tokens * (rank + 1) // world
@@ -76,12 +83,12 @@ def _equal(left: _Stream, right: _Stream, rank: int = 0, world: int = 1) -> bool
 def mismatch(source: Table, packed: Table, rank: int, world: int) -> int:
     """0 if this rank's share of the two streams is the same, and 1 otherwise."""
     content = shared_content(source, packed)
-    return int(not _equal(_Stream(source, content), _Stream(packed, content), rank, world))
+    return int(not _equal(_stream(source, content), _stream(packed, content), rank, world))
 
 
 def compare(source: Table, packed: Table, pad_token_id: int | None) -> Difference:
     content = shared_content(source, packed)
-    expected, readings = _Stream(source, content), []
+    expected, readings = _stream(source, content), []
     for table in (packed, packed.unshuffled()):
         for reading in _readings(table, content, pad_token_id):
             if _equal(expected, reading):
@@ -93,7 +100,7 @@ def compare(source: Table, packed: Table, pad_token_id: int | None) -> Differenc
 
 def _readings(table: Table, content: Content, pad_token_id: int | None) -> Iterator[_Stream]:
     """The rows whole, then without padding, then with one pad token left: it may be the token that ends a text."""
-    whole = _Stream(table, content)
+    whole = _stream(table, content)
     yield whole
     starts = whole.lengths.copy()
     rectangular = len(np.unique(starts)) == 1
@@ -113,8 +120,11 @@ def _diagnose(expected: _Stream, actual: _Stream) -> Difference:
     edges = np.append(0, np.cumsum(expected.lengths[rows]))
     tokens, prints = int(actual.lengths.sum()), expected.cut(edges)
     known = np.sort(prints)
-    first = expected.parts(0, int(edges[1])) if len(rows) else ()
-    last = [part["input_ids"][-1] for part in first if len(part["input_ids"])]
+    last = (
+        [part["input_ids"][-1] for part in expected.parts(0, int(edges[1])) if len(part["input_ids"])]
+        if len(rows)
+        else []
+    )
     if last and np.array_equal(expected.after(int(last[-1])), edges[1:]):
         # One token ends every document and stands nowhere else, so the packed stream can be read document by document.
         cuts = np.unique(np.r_[0, actual.after(int(last[-1])), tokens])

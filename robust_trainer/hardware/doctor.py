@@ -136,7 +136,9 @@ def render(result: dict[str, Any]) -> str:
         lines += [f"{title}, float32 products in {device['float32_matmul']}", *_table(device["checks"]), ""]
     lines.append("Versions: " + ", ".join(f"{name} {text}" for name, text in result["versions"].items()))
     nearest = ", ".join(f"{name} {text}" for name, text in result["nearest_tested"].items())
-    lines.append(f"This stack is {f'untested. The nearest tested one has {nearest}' if nearest else 'tested'}.")
+    lines.append(
+        f"This stack is untested. The nearest tested one has {nearest}." if nearest else "This stack is tested."
+    )
     for bug in result["known_bugs"]:
         lines += [f"Known bug in {bug['package']} {result['versions'][bug['package']]}: {bug['effect']}"]
         lines += [f"  {bug['remedy']}"]
@@ -154,8 +156,9 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
     lines = [line("operation", "dtype", "error", "tolerance", "wrong runs", "result")]
     for row in rows:
         error, tolerance = ("-" if row[key] is None else f"{row[key]:.1e}" for key in ("error", "tolerance"))
-        wrong = f"{row['wrong']}/{row['runs']}"
-        lines.append(line(row["operation"], row["dtype"], error, tolerance, wrong, row["status"]))
+        lines.append(
+            line(row["operation"], row["dtype"], error, tolerance, f"{row['wrong']}/{row['runs']}", row["status"])
+        )
         if row["note"]:
             lines.append(f"    {row['note']}")
     return lines

@@ -62,10 +62,13 @@ def diagnose(run: RunFiles) -> Diagnosis:
     recorded = _recorded(run, endings.with_ending(run, status))
     incidents = recorded + [each for each in _inferred(run, rl) if not any(_covers(known, each) for known in recorded)]
     incidents += [each for each in _judged(run.log, incidents) if not any(_covers(known, each) for known in recorded)]
-    for newest in run.checkpoints[:1]:
-        if not newest.weights_finite and not _any(incidents, "non_finite_weights"):
-            message = f"{newest.path.name} holds non-finite weights.\nGo back to an earlier checkpoint."
-            incidents.append(finding("non_finite_weights", message, step=newest.step))
+    if (
+        run.checkpoints
+        and not (newest := run.checkpoints[0]).weights_finite
+        and not _any(incidents, "non_finite_weights")
+    ):
+        message = f"{newest.path.name} holds non-finite weights.\nGo back to an earlier checkpoint."
+        incidents.append(finding("non_finite_weights", message, step=newest.step))
 
     resume_from, passed_over, levels = None, [], trends.Levels(run.log, rl)
     for checkpoint in run.checkpoints:

@@ -91,9 +91,13 @@ def resuming(diagnosis: Diagnosis) -> list[str]:
 
 
 def notes(diagnosis: Diagnosis) -> list[str]:
-    run, empty = diagnosis.run, "No training step was logged, so there is little to judge. Lower logging_steps."
-    is_empty = not run.incidents and not run.log.training() and diagnosis.verdict == "healthy"
-    return [*map(printable, run.notes), *([empty] if is_empty else [])]
+    run = diagnosis.run
+    if run.incidents or run.log.training() or diagnosis.verdict != "healthy":
+        return [printable(note) for note in run.notes]
+    return [
+        *map(printable, run.notes),
+        "No training step was logged, so there is little to judge. Lower logging_steps.",
+    ]
 
 
 def terminal(diagnosis: Diagnosis) -> str:

@@ -82,7 +82,7 @@ class Recorder:
         self.batches: list[MicroBatch] = []
         self._trainer = trainer
         self._generators = Generators(_devices(trainer))
-        self.buffers = RunningBuffers(trainer.model)
+        self._buffers = RunningBuffers(trainer.model)
         self._unrun: list[Any] = []
         self._busy = self._recording = False
         self._running: dict[str, Any] = {}
@@ -103,7 +103,7 @@ class Recorder:
         """Runs one micro-batch, and keeps it."""
         random, self._index = self._generators.state(), len(self.batches)
         if not self.batches:
-            self.buffers.save()
+            self._buffers.save()
             done = self._buffers_step = self._trainer.state.global_step
             if self._opening is None or self._opening[0] != done:
                 self._opening = done, random
@@ -161,7 +161,7 @@ class Recorder:
         done = self._trainer.state.global_step
         if self._opening is not None and self._opening[0] == done:
             self._opening[1].restore()
-        with self.buffers.restored() if self._buffers_step == done else nullcontext():
+        with self._buffers.restored() if self._buffers_step == done else nullcontext():
             yield
 
     def spoil(self, reason: str) -> None:
@@ -178,7 +178,7 @@ class Recorder:
     def play(self, before_each: Callable[[int], None]) -> Iterator[tuple[list[Any], Callable[[], None]]]:
         """Computes the gradients again. Yields the losses, and a function that makes this attempt replace the first."""
         trainer, afterwards, losses = self._trainer, self._generators.state(), []
-        self.buffers.restore()
+        self._buffers.restore()
         optimizer.forget_gradients(trainer)
         self._busy = True
         try:
@@ -217,6 +217,12 @@ class Recorder:
         sums = ranks.gather((finite, sum(weights)))
         share = sum(part for part, _ in sums) / (sum(whole for _, whole in sums) or 1)
         return min(share, math.nextafter(1, 0))  # below 1 even if what was lost had no weight
+
+    def restore_buffers(self) -> None:
+        self._buffers.restore()
+
+    def clear(self) -> None:
+        self.batches.clear()
 
 
 def _devices(trainer: Trainer) -> list[torch.device]:

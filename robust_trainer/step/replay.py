@@ -75,7 +75,7 @@ def _attempt(context: Context, recorder: Recorder, before: Attempt, measure: Mea
     origins = [rank for rank, (_, arose_here) in enumerate(found) if arose_here]
     culprit = found[origins[0]][0] if origins else next((each for each, _ in found if each is not None), None)
     if culprit and (blames := [each.blame for each, _ in found if each and each.blame]):
-        culprit.blame = blames[0]._replace(rows=sorted(row for each in blames for row in each.rows or ()) or None)
+        culprit.blame = samples.together(blames)
     return before._replace(recurs=True, culprit=culprit, ranks=origins or before.ranks)
 
 

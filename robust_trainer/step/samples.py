@@ -34,6 +34,10 @@ def blame(find: Callable[[], list[int]]) -> Blame:
         return Blame(None, f"the search for it raised {type(error).__name__}")
 
 
+def together(everyones: list[Blame]) -> Blame:
+    return Blame(sorted(row for each in everyones for row in each.rows or ()) or None, everyones[0].reason)
+
+
 def lengths(batch: Any) -> list[int]:
     """The tokens in each row of a batch, or in each document of a packed one."""
     with suppress(Exception):

@@ -171,7 +171,7 @@ class Stepper:
 
         reading, windows = attempt.reading, recorder.windows()
         self._meter.add_losses(first.reading, reading, windows * recorder.finite_share(context.ranks, reading))
-        recorder.batches.clear()
+        recorder.clear()
         return attempt if windows == 1 else attempt._replace(reading=reading._replace(loss=reading.loss / windows))
 
     def _is_routine(self, reading: Reading) -> bool:
@@ -245,7 +245,7 @@ class Stepper:
             fault = self.as_fault(incident, self._last_sound + (not by_weights))
         self._result = Result(Step(number, loss, norm, outcome), needs_scan, fault, reading.flags[_SIGNAL])
         if skipped:
-            self.recorder.buffers.restore()
+            self.recorder.restore_buffers()
         if skipped or trend or loss is None or outcome == "healed":
             intact = sound or not skipped or weights.scan_together(context) is None
             setting = messages.Setting(context.config.on_non_finite == "raise", intact, self.detector.blow_up())

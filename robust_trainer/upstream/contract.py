@@ -31,8 +31,14 @@ TRAINER_NAMES = (
     *(["_clip_grad_norm"] if HAS_NORM_METHOD else []),
     *([] if ROTATES_BY_FUNCTION else ["_rotate_checkpoints", "_sorted_checkpoints"]),
 )
-RL_NAMES = tuple(seam.value for seam in RL_SEAMS)
-RL_NAMES += ("_step", "_buffered_inputs", "_metrics", "reward_func_names", "reward_weights")
+RL_NAMES = (
+    *(seam.value for seam in RL_SEAMS),
+    "_step",
+    "_buffered_inputs",
+    "_metrics",
+    "reward_func_names",
+    "reward_weights",
+)
 TRL_NAMES = ("trainer.sft_trainer.pack_dataset", "trainer.sft_trainer.DataCollatorForLanguageModeling")
 MODULE_NAMES = ("trainer.rotate_checkpoints", "trainer_utils.sort_checkpoints") if ROTATES_BY_FUNCTION else ()
 

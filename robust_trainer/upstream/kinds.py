@@ -62,6 +62,11 @@ def is_reward_model(trainer: Trainer) -> bool:
     return _derives_from(trainer, "RewardTrainer")
 
 
+def keeps_order(trainer: Trainer) -> bool:
+    """Whether a dataset that the constructor has changed outside `_prepare_dataset` still has its order."""
+    return is_preference(trainer) or is_rl(trainer)
+
+
 def generates_in_step(trainer: Trainer) -> bool:
     """Whether `training_step` samples or fetches anew, so that it cannot be rerun on the same inputs."""
     return _derives_from(trainer, "OnlineDPOTrainer", "GKDTrainer", "AsyncGRPOTrainer")

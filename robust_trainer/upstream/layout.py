@@ -8,7 +8,7 @@ import json
 import pickletools
 import re
 import zipfile
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ SCHEDULER = "scheduler.pt"
 ADAPTER_CONFIG = "adapter_config.json"
 _ARGUMENTS = "training_args.bin"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_INDEXES = tuple(f"{name}.index.json" for name in _WEIGHTS)
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _NOT_WEIGHTS = re.compile(
     r"(optimizer|scheduler|scaler)\.pt|rng_state.*|training_args\.bin|.*\.(json|txt|md|jinja|model)"
@@ -88,7 +87,7 @@ def rank_of(name: str) -> int | None:
 
 def known_files(path: Path) -> list[str]:
     """The names of upstream's files in a checkpoint. Beside a full model, an adapter in a subfolder is the user's."""
-    full = any((path / name).is_file() for name in (*_WEIGHTS, *_INDEXES))
+    full = any((path / f"{name}{suffix}").is_file() for name in _WEIGHTS for suffix in ("", ".index.json"))
     names = (file.relative_to(path).as_posix() for file in (*path.glob("*"), *path.glob("*/*")) if file.is_file())
     return sorted(name for name in names if is_known(name) and not (full and "/adapter_model." in name))
 
@@ -115,15 +114,25 @@ def checkpoints(output_dir: Path) -> list[Path]:
     return sorted(found, key=lambda path: step_of(path) or 0, reverse=True)
 
 
-def weight_files(path: Path, order: tuple[str, ...] = (*_WEIGHTS, *_INDEXES)) -> list[Path]:
-    """The files of a full model's weights, in the first format that is there. Shards may not exist."""
-    names = [name for name in order if (path / name).is_file()][:1]
-    return [path / name for name in (_shards(path / names[0]) if names and names[0] in _INDEXES else names)]
+def weight_files(path: Path) -> list[Path]:
+    """The files that hold a full model's weights, in the format that upstream prefers. Shards may not exist."""
+    for name in _WEIGHTS:
+        if (path / name).is_file():
+            return [path / name]
+    for name in _WEIGHTS:
+        if (index := path / f"{name}.index.json").is_file():
+            return [path / shard for shard in _shards(index)]
+    return []
 
 
 def pretrained_files(path: Path) -> list[Path]:
-    """Unlike a resume, `from_pretrained` prefers sharded safetensors to a single file of torch's."""
-    return weight_files(path, tuple(chain(*zip(_WEIGHTS, _INDEXES, strict=True))))
+    """Like `weight_files`, in the order of preference that `from_pretrained` has."""
+    for name in _WEIGHTS:
+        if (path / name).is_file():
+            return [path / name]
+        if (index := path / f"{name}.index.json").is_file():
+            return [path / shard for shard in _shards(index)]
+    return []
 
 
 def adapter_file(path: Path) -> list[Path]:

@@ -49,7 +49,7 @@ def on_loan(trainer: Trainer) -> Iterator[None]:
             undo.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
         for module in modules:
-            _lend_buffers(module, undo)
+            _lend_buffers(module)
         vars(trainer).update(state=copy.deepcopy(trainer.state), control=copy.copy(trainer.control), optimizer=None)
         vars(trainer).update(is_in_train=True, log_completions=False, _eval_dataloaders={})
         trainer.callback_handler.callbacks = []
@@ -60,22 +60,10 @@ def on_loan(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turns dropout off for the block. The flags are set directly, because `eval()` may also merge an adapter."""
-    with ExitStack() as undo:
-        for module in list(model.modules()):
-            undo.enter_context(_attributes_kept(module))
-            _lend_buffers(module, undo)
-            module.training = False
-        yield
-
-
-def _lend_buffers(module: nn.Module, undo: ExitStack) -> None:
+def _lend_buffers(module: nn.Module) -> None:
     for name, buffer in list(module._buffers.items()):
         if type(buffer) is torch.Tensor and buffer.numel() <= _LARGEST_BUFFER:
             module._buffers[name] = buffer.clone()
-            undo.callback(module._buffers.__setitem__, name, buffer)  # a scripted module keeps them outside `vars`
 
 
 def _recompute_activations(trainer: Trainer) -> None:

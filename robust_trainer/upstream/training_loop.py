@@ -1,7 +1,7 @@
 """Facts about upstream's training loop that the step guards need, with the differences between releases."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -52,13 +52,17 @@ def accumulation_state(trainer: Trainer) -> tuple[bool, int]:
     return trainer.accelerator.sync_gradients, trainer.current_gradient_accumulation_steps
 
 
-def reenter_accumulation(trainer: Trainer, model: Any, state: tuple[bool, int], last: bool) -> Any:
+def reenter_accumulation(
+    trainer: Trainer, model: Any, state: tuple[bool, int], last: bool
+) -> AbstractContextManager[Any]:
     """Puts back an `accumulation_state`, and gives the context in which the loop ran that micro-batch."""
     gradient_state = trainer.accelerator.gradient_state
     gradient_state._set_sync_gradients(state[0])
     trainer.current_gradient_accumulation_steps = state[1]
-    syncs = last or (HONOURS_SYNC_EACH_BATCH and gradient_state.plugin_kwargs.get("sync_each_batch"))
-    return nullcontext() if syncs else trainer.accelerator.no_sync(model)
+    if last or (HONOURS_SYNC_EACH_BATCH and gradient_state.plugin_kwargs.get("sync_each_batch")):
+        return nullcontext()
+    context: AbstractContextManager[Any] = trainer.accelerator.no_sync(model)
+    return context
 
 
 def reduces_gradients(model: Any) -> bool:

@@ -97,8 +97,9 @@ def _readers(
 
 
 def _summary(name: str, record: Preparation, before: Counts, after: Counts, is_prepared: bool) -> Incident:
-    room = after.rows * (record.max_length or 0) if record.strategy else 0
-    efficiency = after.tokens / room if room else None
+    efficiency = None
+    if record.strategy and record.max_length and after.rows:
+        efficiency = after.tokens / (after.rows * record.max_length)
     if is_prepared:
         pairs = [f"{before.summary()[key]:,} -> {count:,} {_WORDS[key]}" for key, count in after.summary().items()]
         message = f"{name}, before and after preparation: {', '.join(pairs)}."

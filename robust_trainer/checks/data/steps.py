@@ -36,8 +36,11 @@ def no_training_steps(trainer: Trainer) -> Incident:
     """Says why the training data holds no batch, with the counts."""
     args, data = trainer.args, trainer.train_dataset
     rows = len(data) if isinstance(data, Sized) and has_length(data) else None
-    has = f"the training set has {rows} row{'s' * (rows != 1)}"
-    has = "the training stream ended before its first batch" if rows is None else has
+    has = (
+        "the training stream ended before its first batch"
+        if rows is None
+        else f"the training set has {rows} row{'s' * (rows != 1)}"
+    )
     if rows == 0:
         needed, why = 1, ". Check the filters and the split that produced it"
     elif is_rl(trainer):
@@ -56,7 +59,10 @@ def no_training_steps(trainer: Trainer) -> Incident:
             "or add data"
         )
     else:
-        needed = 1
-        why = ", with 0 batches in the loader. Check its filters and sampler, and that nothing has used it up"
-    message = f"not one training step can be taken: {has}{why}."
-    return finding("no_training_steps", message, rows=rows, rows_needed=needed)
+        needed, why = (
+            1,
+            ", with 0 batches in the loader. Check its filters and sampler, and that nothing has used it up",
+        )
+    return finding(
+        "no_training_steps", f"not one training step can be taken: {has}{why}.", rows=rows, rows_needed=needed
+    )

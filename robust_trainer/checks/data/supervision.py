@@ -46,14 +46,21 @@ class Supervision(Check):
         def conclude(now: list[Counts], earlier: list[Counts] | None = None) -> Iterator[Incident]:
             before = total(earlier or now, Counts)
             if before.rows and not total(now, Counts).predicted_tokens:
-                cut = uncut if before.predicted_tokens else None
-                found = _cut(before, cut.max_length, emptied) if cut else _masked(before, emptied)
+                found = (
+                    _cut(before, uncut.max_length, emptied)
+                    if uncut and before.predicted_tokens
+                    else _masked(before, emptied)
+                )
                 yield found if expected.certain or emptied else replace(found, severity="warning")
 
         readers = [BlockReader(dataset, columns, as_trained)]
         readers += [BlockReader(uncut.source, ("labels", *collation.loss_masks(run.trainer)), count)] if uncut else []
-        identity = arrow.identity(dataset, columns, expected.certain, expected.cut)
-        yield Survey(f"{self.name} of {TRAINING_SET}", identity, readers, conclude)
+        yield Survey(
+            f"{self.name} of {TRAINING_SET}",
+            arrow.identity(dataset, columns, expected.certain, expected.cut),
+            readers,
+            conclude,
+        )
 
 
 def _cut(before: Counts, limit: int | None, emptied: bool) -> Incident:
