@@ -7,6 +7,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, NoReturn
 
+import torch
 from transformers.trainer_utils import TrainOutput
 
 from .checkpoints import weights
@@ -56,6 +57,7 @@ class Loop:
         self._filter, self._is_rl = NanFilter(context.trainer), is_rl(context.trainer)
         self._buckets: NanSafeBuckets | None = None
         self._train_loss: float | None = None
+        self._batches_of_all = 0
         self._begun = self._judged = self._had_finished = False
         self._had_a_batch = self._had_a_step = self._in_step_end = False
 
@@ -75,10 +77,9 @@ class Loop:
             except NoSteps:
                 self._trainer.is_in_train = False
                 return TrainOutput(0, 0.0, {"train_loss": 0.0, SKIPPED_STEPS: 0})
-            except TrainingFault:
-                if self._begun:  # the trackers are set up, and no later log will bring them the count of errors
-                    with contextlib.suppress(Exception):
-                        self._trainer.log({})
+            except TrainingFault as fault:
+                if self._begun:
+                    self._after_fault(fault)
                 raise
             except BaseException as error:
                 self._filter.resume()
@@ -105,6 +106,14 @@ class Loop:
     def before_evaluation_batch(self) -> None:
         if self._in_step_end and self.is_signalled():
             self._rescue.in_evaluation()
+
+    def _after_fault(self, fault: TrainingFault) -> None:
+        """A malformed row, unlike other errors, says nothing against the weights, so the finished steps are saved."""
+        with contextlib.suppress(Exception):
+            if fault.incident.is_a("malformed_row") and self._context.steps_done > self._first_step:
+                rescued = self._rescue.after_exception(phases.phase_of(phases.frames_of(fault)))
+                fault.add_note(deaths.outcome_of(self._context, rescued)[0])
+            self._trainer.log({})  # no later log will bring the trackers the count of errors
 
     def _after_exception(self, error: Exception) -> None:
         """Nothing that happens here may take the place of `error`."""
@@ -203,10 +212,20 @@ class Loop:
             if self._buckets and (obstacle := self._buckets.complete(Argument.MODEL.of(args, kwargs))):
                 context.journal.record(check_skipped(engines.NAN_SAFE, obstacle))
         self._checks.call("on_batch", context.steps_done + 1, progress.batch)
+        if context.ranks.world > 1 and "malformed_row" in context.journal.history.warnings:
+            self._meet_before_batch()
         loss = self._stepper.micro_batch(call, args, kwargs)
         progress.batch = None
         self._filter.pause(Seams.caller())
         return loss
+
+    def _meet_before_batch(self) -> None:
+        """A row that was warned of may have come, and would crash its rank before the ranks next meet."""
+        ranks, begun = self._context.ranks, len(self._stepper.recorder.batches)
+        if not begun:  # the ranks' windows can differ in length
+            self._batches_of_all = int(ranks.table(torch.tensor([self._feed.fetched], device=ranks.device)).min())
+        if begun < self._batches_of_all and ranks.any(self._checks.pending):
+            self._checks.exchange()
 
     def _count_flops(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._filter.resume()

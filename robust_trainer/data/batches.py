@@ -60,18 +60,20 @@ def rows_of(batch: Any) -> list[BatchRow] | None:
     return rows if rows and rows[0].labels is not None else None
 
 
-def malformed_batch(name: str, values: Array, expected: Expectations) -> Iterator[Incident]:
-    """For `input_ids` or `labels` that the model does not have."""
-    limit = expected.classes if name == "labels" else expected.vocabulary
-    if limit is not None and len(outside := values[out_of_range(name, values, limit)]):
-        problem, remedy = range_problem(int(outside[0]), limit, name == "labels" and expected.labels_are_classes)
-        message = f"a training batch is malformed: {name} {problem}.\n{remedy}"
-        yield finding("malformed_row", message, severity="warning", column=name, value=int(outside[0]))
-
-
-def malformed_rows(rows: list[BatchRow], expected: Expectations) -> Iterator[Incident]:
-    yield from malformed_batch("input_ids", np.concatenate([row.ids for row in rows]), expected)
-    yield from malformed_batch("labels", np.concatenate([row.labels[1:] for row in rows]), expected)
+def malformed_batch(batch: Any, expected: Expectations, *names: str) -> Iterator[Incident]:
+    """For the values of `input_ids` or `labels`, as named, that the model reads and does not have."""
+    for name in names:
+        limit = expected.classes if name == "labels" else expected.vocabulary
+        values = batch.get(name) if isinstance(batch, Mapping) else None
+        if limit is None or not isinstance(values, torch.Tensor) or values.is_floating_point():
+            continue
+        if name == "labels" and expected.causal:
+            values = values[..., :0] if "shift_labels" in batch else values[..., 1:]
+        values = values.cpu().long().numpy().ravel()
+        if len(outside := values[out_of_range(name, values, limit)]):
+            problem, remedy = range_problem(int(outside[0]), limit, name == "labels" and expected.labels_are_classes)
+            message = f"a training batch is malformed: {name} {problem}.\n{remedy}"
+            yield finding("malformed_row", message, severity="warning", column=name, value=int(outside[0]))
 
 
 class BatchEvidence:

@@ -6,17 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..incidents import TRAINING_SET, Incident, finding
-from ..upstream import reach
-from ..upstream.kinds import Trainer
+from ..incidents import Incident, finding
 from . import origins
 from .documents import marked
-from .expectations import Expectations, datasets_of
+from .expectations import Expectations
 from .table import IGNORED, MASKS, PER_TOKEN, Array, Block, Column, sums
 
 _ALIGN = "Give it one value for each token."
 _CUT = "If max_length cut a row that was packed already, raise it or set it to None."
-_UNREACHED = "The run goes on, because it is not certain to read such a row."
 
 
 class Flaw(NamedTuple):
@@ -184,17 +181,6 @@ def merged(flaws: Iterable[Flaw]) -> list[Flaw]:
         )
         for same in kinds.values()
     ]
-
-
-def if_reached(flaw: Flaw, trainer: Trainer, name: str, before_train: bool) -> Flaw:
-    """A flaw of a stored dataset is no reason to stop a run that may never read its rows."""
-    if not flaw.provable:
-        return flaw
-    if name == TRAINING_SET:
-        is_reached = reach.trains_on_any(trainer, flaw.rows, before_train)
-    else:
-        is_reached = reach.evaluates_any(trainer, datasets_of(trainer)[name], flaw.rows, before_train)
-    return flaw if is_reached else flaw._replace(provable=False, remedy=f"{flaw.remedy} {_UNREACHED}")
 
 
 def malformed_row(flaw: Flaw, name: str, indices: Array | None, why_unknown: str = origins.LOST) -> Incident:

@@ -15,13 +15,13 @@ class NoSteps(Exception):
 
 
 class Feed:
-    """Watches the batches that the loop fetches."""
+    """Watches the batches that the loop fetches. `fetched` counts those of the latest window."""
 
     def __init__(self, context: Context, resumed: bool) -> None:
         self._context, self._trainer = context, context.trainer
         self._resumed = resumed
         self._pass: Any = None
-        self._passes = 0
+        self._passes = self.fetched = 0
         self._had_a_batch = self._ran_dry = self._cut_short = self._reported = False
 
     def note_control(self) -> None:
@@ -73,7 +73,7 @@ class Feed:
                 self._report()
             if 0 < len(batches) < wanted:
                 batches = training_loop.step_after(self._trainer, batches)
-        self._had_a_batch |= bool(batches)
+        self._had_a_batch, self.fetched = self._had_a_batch or bool(batches), len(batches)
         return batches, num_items
 
     def _report(self) -> None:

@@ -37,7 +37,7 @@ def is_deliberate(error: BaseException) -> bool:
 def interrupted(context: Context, number: int, rescued: Rescued | None) -> Incident:
     """Without `rescued`, the guard did not take the signal."""
     name, state = signal.Signals(number).name, context.trainer.state
-    outcome, details = _outcome(context, rescued or Rescued(None, "the signal was left to the script's own handler"))
+    outcome, details = outcome_of(context, rescued or Rescued(None, "the signal was left to the script's own handler"))
     message = f"{name} ended the run after step {state.global_step:,} of {state.max_steps:,}.\n{outcome}"
     return finding("interrupted", message, step=state.global_step, signal=name, **details)
 
@@ -51,7 +51,7 @@ def exception_words(error: BaseException) -> tuple[str, str]:
 def crashed(context: Context, error: BaseException, phase: phases.Phase, rescued: Rescued | None) -> Incident:
     ranks, batch, unsplit = context.ranks, context.progress.batch, context.progress.unsplit
     text, trace = exception_words(error)
-    outcome, details = _outcome(context, rescued or Rescued(None, "the training loop was not running"))
+    outcome, details = outcome_of(context, rescued or Rescued(None, "the training loop was not running"))
     in_step = phase in ("data loading", "update") or (batch is not None and phase != "evaluation")
     lines = [text, f"It was raised in the {phase}{f' on rank {ranks.rank}' * (ranks.world > 1)}."]
     if lengths := samples.lengths(batch):
@@ -84,7 +84,7 @@ def survived(crash: Incident) -> Incident:
     return replace(crash, code="out_of_memory", severity="warning" if crash.step > 1 else "info", message=message)
 
 
-def _outcome(context: Context, rescued: Rescued) -> tuple[str, dict[str, Any]]:
+def outcome_of(context: Context, rescued: Rescued) -> tuple[str, dict[str, Any]]:
     checkpoint, reason, _ = rescued
     if checkpoint is None:
         last = context.memory.last_good

@@ -1,4 +1,4 @@
-"""Which rows of a stored dataset upstream's loop will get to, if it takes all the steps that it has planned.
+"""Which rows of a stored dataset upstream's loop is certain to get to.
 
 Nothing here reads a row, or moves a generator that the run draws from.
 """
@@ -11,20 +11,26 @@ from typing import Any
 import numpy as np
 from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import SequentialSampler
+from transformers import EarlyStoppingCallback
 from transformers.trainer_utils import has_length
 
-from . import schedule, training_loop
+from . import authors, schedule, training_loop
 from .kinds import Trainer
 from .versions import EVALUATES_LAST_STEP, RESUMES_IN_OWN_ORDER
+
+_IN_A_STEP = ("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_step_end")
+_AFTER_A_STEP = ("_maybe_log_save_evaluate", "log", "_save_checkpoint", "save_model", "_save")
 
 
 def trains_on_any(trainer: Trainer, rows: Any, before_train: bool) -> bool:
     """Whether one of these rows of the training set is certain to be in a step."""
     total, size = len(trainer.train_dataset), _together(trainer, training_loop.batch_size(trainer))
     end, sampler = _end_of_pass(trainer, total, size), None
-    for epoch, first, last in _stretches(trainer, _steps_left(trainer, before_train)):
-        per_step = size * trainer.args.gradient_accumulation_steps
+    left, per_step = _steps_left(trainer, before_train), size * trainer.args.gradient_accumulation_steps
+    steps = certain_steps(trainer, before_train)
+    for epoch, first, last in _stretches(trainer, steps or left[:1]):
         places = range(first * per_step, min(last * per_step, end))
+        places = places if steps else places[:size]  # nothing can stop the loop before its first batch
         if len(rows) + len(places) > total:  # in any order
             return True
         sampler = sampler or _training_sampler(trainer, before_train)
@@ -35,12 +41,37 @@ def trains_on_any(trainer: Trainer, rows: Any, before_train: bool) -> bool:
 
 def evaluates_any(trainer: Trainer, dataset: Any, rows: Any, before_train: bool) -> bool:
     """Whether one of these rows of an evaluation set is certain to be evaluated in `train()`."""
-    if not trainer.args.eval_on_start and not _evaluation_is_due(trainer, _steps_left(trainer, before_train)):
+    due = _next_evaluation(trainer, _steps_left(trainer, before_train))
+    if not trainer.args.eval_on_start and due > certain_steps(trainer, before_train).stop:
         return False
     places = range(_end_of_pass(trainer, len(dataset), _together(trainer, trainer.args.eval_batch_size)))
     if len(rows) + len(places) > len(dataset):
         return True
     return _holds_any(trainer._get_eval_sampler(dataset) or SequentialSampler(dataset), 0, places, rows)
+
+
+def certain_steps(trainer: Trainer, before_train: bool = False) -> range:
+    """The planned steps up to the first turn of code that may stop the run, cut an epoch short or resize the model."""
+    left, control = _steps_left(trainer, before_train), trainer.control
+    is_stopping = not before_train and (control.should_training_stop or control.should_epoch_stop)
+    has_callback = authors.has_callback(trainer, *_IN_A_STEP, "on_log", "on_save")
+    if is_stopping or has_callback or authors.overrides(trainer, *_AFTER_A_STEP):
+        return left[:0]
+    ends: list[float] = [left.stop]
+    if authors.has_callback(trainer, "on_epoch_begin", "on_epoch_end") and has_length(trainer.train_dataset):
+        ends.append(_rounded_up(left.start + 1, _steps_per_epoch(trainer)))
+    if _hears_of_evaluations(trainer):
+        ends.append(left.start if trainer.args.eval_on_start else _next_evaluation(trainer, left))
+    return range(left.start, int(min(ends)))
+
+
+def _hears_of_evaluations(trainer: Trainer) -> bool:
+    return (
+        any(isinstance(each, EarlyStoppingCallback) for each in trainer.callback_handler.callbacks)
+        or authors.has_callback(trainer, "on_prediction_step", "on_evaluate")
+        or authors.overrides(trainer, "compute_metrics", "_evaluate")
+        or trainer.hp_search_backend is not None  # a search may prune the trial
+    )
 
 
 def _steps_left(trainer: Trainer, before_train: bool) -> range:
@@ -72,15 +103,26 @@ def _stretches(trainer: Trainer, steps: range) -> Iterator[tuple[int, int, int]]
         epoch, first, left = epoch + 1, 0, left - (per_epoch - first)
 
 
-def _evaluation_is_due(trainer: Trainer, steps: range) -> bool:
+def _next_evaluation(trainer: Trainer, steps: range) -> float:
+    """The first of these steps after which the loop evaluates; infinite if there is none."""
     args = trainer.args
-    if args.eval_strategy == "epoch":
-        has_epochs = has_length(trainer.train_dataset)  # a stream's first may last the whole run
-        return args.eval_delay <= (steps.stop / _steps_per_epoch(trainer) if has_epochs else 1) and bool(steps)
-    every = args.eval_steps or 1
-    every = math.ceil(every * steps.stop if every < 1 else every) or 1
-    last = steps.stop if EVALUATES_LAST_STEP else steps.stop - steps.stop % every
-    return args.eval_strategy == "steps" and last > steps.start and last >= args.eval_delay
+    if args.eval_strategy == "no" or not steps:
+        return math.inf
+    if args.eval_strategy == "epoch":  # a stream's first may last the whole run
+        every = _steps_per_epoch(trainer) if has_length(trainer.train_dataset) else steps.stop
+        delay, at_the_end = args.eval_delay * every, True
+    else:
+        interval = args.eval_steps or 1
+        every = math.ceil(interval * steps.stop if interval < 1 else interval)
+        delay, at_the_end = args.eval_delay, EVALUATES_LAST_STEP
+    due = _rounded_up(max(steps.start + 1, delay), every)
+    if due <= steps.stop:
+        return due
+    return steps.stop if at_the_end and delay <= steps.stop else math.inf
+
+
+def _rounded_up(step: float, every: int) -> int:
+    return math.ceil(step / every) * every
 
 
 def _training_sampler(trainer: Trainer, before_train: bool) -> Any:

@@ -430,6 +430,25 @@ def test_a_malformed_row_stops_both_ranks_only_if_one_reaches_it(loading):
             trained("ddp", data=numbered(40, bad=[row]), **settings)
 
 
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2"])
+@on_two_ranks
+def test_a_row_that_was_only_warned_of_stops_both_ranks_when_one_gets_it(engine):
+    def read(steps):
+        return gathered(rows_read(make(engine, stock=True, data=numbered(56), max_steps=steps, **settings)))[1]
+
+    settings = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 100}
+    data = numbered(56, bad=[max(read(3) - read(2))])
+    trainer = trained(engine, data=data, callbacks=[stop_at(2)], output_dir="short", **settings)
+    assert agreed(trainer) == ["malformed_row"] and trainer.state.global_step == 2
+
+    trainer = make(engine, data=data, init={"callbacks": [stop_at(3)]}, output_dir="long", **settings)
+    with pytest.raises(TrainingFault, match="Every finished step is in long/checkpoint-2"):
+        trainer.train()
+    assert agreed(trainer) == ["malformed_row", "malformed_row"]
+    mended = trained(engine, data=numbered(56), resume=True, output_dir="long", **settings)
+    assert kit.same(shards(mended), shards(trained(engine, stock=True, data=numbered(56), **settings)))
+
+
 @pytest.mark.parametrize("by", ["control", "call"])
 @on_two_ranks
 def test_a_checkpoint_that_only_the_first_rank_saves(by):

@@ -8,23 +8,23 @@ import torch
 
 from ...data import origins
 from ...data.expectations import Expectations, datasets_of, expectations, if_used, is_stored, is_used
-from ...data.flaws import Flaw, if_reached, malformed_row, merged, out_of_range, range_problem
+from ...data.flaws import Flaw, merged, out_of_range, range_problem
 from ...data.table import IGNORED, Array, Block, Table
 from ...incidents import TRAINING_SET, Incident, defaults, finding
 from ...upstream import arrow
 from ...upstream.kinds import is_kto
-from ..base import Check, Part, Run
+from ..base import Part, Run
 from ..surveys import BlockReader, Survey
+from .awaiting import AwaitsRows
 
 _NAMES = ("label", "labels")
 _FEWEST_LABELS = 8
 _Seen = tuple[int, set[float]]  # how many labels, and up to two of their values
 
 
-class Classes(Check):
+class Classes(AwaitsRows):
     name = "The check of the class labels"
     codes = defaults("malformed_row", "nothing_to_learn")
-    follows_steps = False
     _seen: _Seen | None = None
 
     def before_training(self, run: Run) -> Iterator[Survey]:
@@ -38,19 +38,30 @@ class Classes(Check):
             if column := next((each for each in _NAMES if each in columns), None):
                 reader = BlockReader(dataset, [column], partial(_read, column, expected), [column])
                 identity = arrow.identity(dataset, expected.classes, expected.certain, is_used(run.trainer, name))
-                yield Survey(f"{self.name} of {name}", identity, [reader], partial(_conclude, run, name))
+                yield Survey(f"{self.name} of {name}", identity, [reader], partial(self._conclude, run, name))
             elif name == TRAINING_SET:  # the batches must tell, and a healthy run's first ones do
                 self._seen, self.follows_steps = (0, set()), True
 
-    def on_batch(self, run: Run, batch: Any) -> None:
+    def on_batch(self, run: Run, batch: Any) -> list[Incident]:
+        if self._seen is None:
+            return super().on_batch(run, batch)
         labels = batch.get("labels", batch.get("label")) if isinstance(batch, Mapping) else None
-        if self._seen is not None and torch.is_tensor(labels):
+        if torch.is_tensor(labels):
             self._seen = _together([self._seen, _seen_in(labels.detach().cpu().double().numpy().ravel())])
-        self.follows_steps = torch.is_tensor(labels) and self._seen is not None and len(self._seen[1]) < 2
+        self.follows_steps = torch.is_tensor(labels) and len(self._seen[1]) < 2
+        return []
 
     def on_end(self, run: Run) -> Iterator[Part]:
         if self._seen is not None:
             yield Part(self.name, self._seen, partial(_one_class, run, "the batches of this run"))
+
+    def _conclude(self, run: Run, name: str, blocks: list[tuple[_Seen, list[Flaw]]]) -> list[Incident]:
+        record = origins.record_of(run.trainer, run.preparations, name)
+        flaws = merged(each for _, found in blocks for each in found)
+        found = [self.verdict(run, name, each, origins.of_rows(record, each.rows)) for each in flaws]
+        if name == TRAINING_SET and not found:
+            found += _one_class(run, name, [seen for seen, _ in blocks])
+        return if_used(run.trainer, name, found)
 
 
 def _seen_in(labels: Array) -> _Seen:
@@ -72,16 +83,6 @@ def _read(column: str, expected: Expectations, block: Block) -> tuple[_Seen, lis
         return _seen_in(labels), []
     problem, remedy = range_problem(int(labels[rows[0]]), limit, is_class=True)
     return _seen_in(labels), [Flaw(column, "range", block.numbered(rows), problem, remedy, expected.certain)]
-
-
-def _conclude(run: Run, name: str, blocks: list[tuple[_Seen, list[Flaw]]]) -> list[Incident]:
-    record = origins.record_of(run.trainer, run.preparations, name)
-    flaws = merged(each for _, found in blocks for each in found)
-    flaws = [if_reached(each, run.trainer, name, run.is_preview) for each in flaws]
-    found = [malformed_row(each, name, origins.of_rows(record, each.rows)) for each in flaws]
-    if name == TRAINING_SET and not found:
-        found += _one_class(run, name, [seen for seen, _ in blocks])
-    return if_used(run.trainer, name, found)
 
 
 def _one_class(run: Run, where: str, parts: list[_Seen]) -> Iterator[Incident]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ...data.batches import BatchEvidence, malformed_rows, rows_of
+from ...data.batches import BatchEvidence, malformed_batch, rows_of
 from ...data.expectations import expectations, is_stored, is_stream
 from ...data.special_tokens import special_tokens
 from ...data.untouched import preview_batches
@@ -44,7 +44,8 @@ class FirstBatches(Check):
         dataset = run.trainer.train_dataset
         validated = evidence.expected.collation is not None and (is_stored(dataset) or is_stream(dataset))
         # A token that the model does not have will crash this very step, so it cannot wait for the verdict.
-        found = [] if validated or self._range_reported else list(malformed_rows(rows, evidence.expected))
+        names = () if validated or self._range_reported else ("input_ids", "labels")
+        found = list(malformed_batch(batch, evidence.expected, *names))
         self._range_reported |= bool(found)
         has_enough = self._batches >= (_PATIENCE if _unlabelled(run, evidence) else BATCHES)
         return found + self.on_end(run) if has_enough else found

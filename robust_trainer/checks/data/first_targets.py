@@ -43,7 +43,7 @@ class FirstTargets(Check):
             values = labels.cpu().long().numpy()
             self._labels += int(np.count_nonzero(values != IGNORED))
             self._padding += self._on_padding(run, values, batch)
-            for found in malformed_batch("labels", values.ravel(), self._expected) if self._checks_range else ():
+            for found in malformed_batch(batch, self._expected, "labels") if self._checks_range else ():
                 self._checks_range = False
                 yield found
         if self._batches >= _BATCHES:

@@ -8,16 +8,17 @@ import numpy as np
 
 from ...data import origins
 from ...data.expectations import datasets_of, expectations, if_used, is_stored, is_stream, is_used
-from ...data.flaws import Flaw, RowRules, if_reached, malformed_row, merged
-from ...data.table import Array, Table
+from ...data.flaws import Flaw, RowRules, merged
+from ...data.table import Array, Block, Table
 from ...incidents import Incident, check_skipped, defaults
 from ...upstream import arrow, collation
 from ...upstream.preparing import Preparation
-from ..base import Check, Run
+from ..base import Run
 from ..surveys import BlockReader, Survey
+from .awaiting import AwaitsRows
 
 
-class Rows(Check):
+class Rows(AwaitsRows):
     name = "Row validation"
     codes = defaults("malformed_row")
 
@@ -39,20 +40,20 @@ class Rows(Check):
             elif not is_stored(dataset):
                 yield check_skipped(title, "its rows are only made as they are read")
             elif "input_ids" in reaching:
-                yield _survey(run, title, name, dataset, RowRules(expected, reaching))
+                yield self._survey(run, title, name, dataset, RowRules(expected, reaching))
 
+    def _survey(self, run: Run, title: str, name: str, dataset: Any, rules: RowRules) -> Survey:
+        def conclude(blocks: list[list[Flaw]]) -> list[Incident]:
+            flaws = merged(flaw for block in blocks for flaw in block)
+            record = origins.record_of(run.trainer, run.preparations, name)
+            return if_used(run.trainer, name, (self.verdict(run, name, each, _indices(record, each)) for each in flaws))
 
-def _survey(run: Run, title: str, name: str, dataset: Any, rules: RowRules) -> Survey:
-    def conclude(blocks: list[list[Flaw]]) -> list[Incident]:
-        found = merged(flaw for block in blocks for flaw in block)
-        flaws = [if_reached(each, run.trainer, name, run.is_preview) for each in found]
-        record = origins.record_of(run.trainer, run.preparations, name)
-        return if_used(run.trainer, name, (malformed_row(flaw, name, _indices(record, flaw)) for flaw in flaws))
+        def read(block: Block) -> list[Flaw]:
+            return list(rules.flaws(block.cut(rules.expected.cut)))
 
-    facts = replace(rules.expected, kept=None, named=frozenset())
-    identity = arrow.identity(dataset, sorted(rules.reaching), facts, is_used(run.trainer, name))
-    reader = BlockReader(dataset, sorted(rules.columns), lambda block: list(rules.flaws(block.cut(rules.expected.cut))))
-    return Survey(title, identity, [reader], conclude)
+        facts = replace(rules.expected, kept=None, named=frozenset())
+        identity = arrow.identity(dataset, sorted(rules.reaching), facts, is_used(run.trainer, name))
+        return Survey(title, identity, [BlockReader(dataset, sorted(rules.columns), read)], conclude)
 
 
 def _indices(record: Preparation | None, flaw: Flaw) -> Array | None:

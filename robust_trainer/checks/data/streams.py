@@ -7,38 +7,37 @@ training process one comparison a step and leave the batch as it is.
 import json
 import multiprocessing
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from ...data.batches import malformed_rows, rows_of
 from ...data.expectations import Expectations, datasets_of, expectations, is_stream
 from ...data.flaws import RowRules, malformed_row
 from ...data.table import Table
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults
-from ...upstream import collation
+from ...upstream import collation, reach
 from ...upstream.seams import Seams
-from ..base import Check, Run
+from ..base import Run
+from .awaiting import AwaitsRows, postponed
 
 _SLOT = 2048
 _TRAINING = "the training stream"
 
 
-class Streams(Check):
+class Streams(AwaitsRows):
     name = "Row validation of the streams"
     codes = defaults("malformed_row")
 
     def on_start(self, run: Run, seams: Seams) -> Iterator[Incident]:
         self._slots: list[SharedSlots] = []
-        self._held: list[Incident] = []
         streams = {name for name, dataset in datasets_of(run.trainer).items() if is_stream(dataset)}
         self.follows_steps = bool(streams)
         if not streams or "input_ids" not in (expected := expectations(run.trainer)).reaching(None):
             return
 
-        self._expected, rules = expected, RowRules(expected, expected.reaching(None))
+        self._limits, rules = _limits(expected), RowRules(expected, expected.reaching(None))
 
         def tap(name: str) -> Callable[[Any], CheckedCollator]:
             self._slots.append(SharedSlots(max(run.args.dataloader_num_workers, 1)))
@@ -52,24 +51,24 @@ class Streams(Check):
     def on_batch(self, run: Run, batch: Any) -> list[Incident]:
         """The loader reads ahead, so a bad row is an error only once it is certain that the run will get to it."""
         found = self._collect(run) if self._slots else []
-        if self._held and (_ahead_is_reached(run) or self._is_out_of_range(batch)):
-            found, self._held = found + self._held, []
-        return found
+        early = [each for each in found if _is_ahead(each) and not _ahead_is_reached(run)]
+        for each in early:
+            self.wait_for(run, each)
+        arrived = super().on_batch(run, batch)
+        return [postponed(each) if each in early else each for each in found if each not in arrived] + arrived
 
     def on_end(self, run: Run) -> list[Incident]:
-        found, note = self._collect(run), "\nThe run ended before it was certain to train on this row."
-        return found + [replace(each, severity="warning", message=each.message + note) for each in self._held]
+        return [postponed(each) if _is_ahead(each) else each for each in self._collect(run)]
 
     def _collect(self, run: Run) -> list[Incident]:
         found = [incident for slots in self._slots for incident in slots.collect()]
-        if found and _limits(expectations(run.trainer)) != _limits(self._expected):  # a callback has resized the model
+        if found and _limits(expectations(run.trainer)) != self._limits:  # a callback has resized the model
             return [check_skipped(self.name, "the model's vocabulary has changed during the run")]
-        early = [each for each in found if each.severity == "error" and each.details["dataset"].startswith(_TRAINING)]
-        self._held += early
-        return [each for each in found if each not in early]
+        return found
 
-    def _is_out_of_range(self, batch: Any) -> bool:
-        return (rows := rows_of(batch)) is not None and any(malformed_rows(rows, self._expected))
+
+def _is_ahead(found: Incident) -> bool:
+    return found.severity == "error" and found.details["dataset"].startswith(_TRAINING)
 
 
 def _limits(expected: Expectations) -> tuple[int | None, int | None]:
@@ -80,7 +79,7 @@ def _ahead_is_reached(run: Run) -> bool:
     """Whether the steps after this one take all the batches that the loader may have read by now."""
     args = run.args
     ahead = 1 + args.dataloader_num_workers * (args.dataloader_prefetch_factor or 2)
-    return (run.trainer.state.max_steps - run.steps_done - 1) * args.gradient_accumulation_steps >= ahead
+    return (len(reach.certain_steps(run.trainer)) - 1) * args.gradient_accumulation_steps >= ahead
 
 
 class SharedSlots:
