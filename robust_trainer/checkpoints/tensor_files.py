@@ -9,31 +9,14 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-MOST_RESIDENT = 32 << 20  # bytes that are read through one mapping of a file
-
-
-def tensors_in(file: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every tensor of a safetensors or torch file, mapped rather than loaded where the format allows."""
-    if file.suffix == ".safetensors":
-        with safe_open(file, framework="pt") as opened:
-            yield from ((name, opened.get_tensor(name)) for name in opened.keys())  # noqa: SIM118
-    else:
-        yield from flattened(torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
-
-
-def flattened(value: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in nested mappings, under dotted names."""
-    if isinstance(value, torch.Tensor):
-        yield prefix, value
-    elif isinstance(value, Mapping):
-        for key, each in value.items():
-            yield from flattened(each, f"{prefix}.{key}".lstrip("."))
+MOST_RESIDENT = 32 << 20  # bytes that are read through one mapping of a file, so that little of it stays resident
 
 
 def readers(file: Path) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
-    """Like `tensors_in`, in any order. The file is mapped anew now and then, so that little of it stays resident."""
+    """For each tensor of a safetensors or torch file, a function that reads it, mapped where the format allows."""
     if file.suffix != ".safetensors":
-        yield from ((name, each.detach) for name, each in tensors_in(file))
+        loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        yield from ((name, each.detach) for name, each in flattened(loaded))
         return
     opened, mapped = safe_open(file, framework="pt"), 0
 
@@ -46,3 +29,16 @@ def readers(file: Path) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
         return tensor
 
     yield from ((name, partial(read, name)) for name in opened.keys())  # noqa: SIM118
+
+
+def tensors_in(file: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((name, read()) for name, read in readers(file))
+
+
+def flattened(value: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in nested mappings, under dotted names."""
+    if isinstance(value, torch.Tensor):
+        yield prefix, value
+    elif isinstance(value, Mapping):
+        for key, each in value.items():
+            yield from flattened(each, f"{prefix}.{key}".lstrip("."))

@@ -4,24 +4,24 @@ Saved names need not be the model's: adapters, wrappers and transformers' own co
 arrived if the model holds its values, under its name or, where that name is unknown, under any.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import nn
-from transformers import PreTrainedModel
 
 from ..context import Context
 from ..incidents import NAMED, Incident, Severity, check_skipped, finding, listed
 from ..randomness import undisturbed
-from ..upstream import authors, engines, layout, saving
+from ..upstream import authors, engines, layout, loading, saving
 from ..upstream.language_model import without_wrappers
 from ..upstream.seams import Seam
-from ..upstream.tensors import plain_name, readable
-from .tensor_files import tensors_in
+from ..upstream.tensors import plain_name, readable, state_of
+from .comparison import Weights, equal
+from .tensor_files import readers, tensors_in
 
 
 def verified(context: Context, checkpoint: Path, loader: Seam, load: Callable[[], Any]) -> Any:
@@ -46,7 +46,7 @@ def _complete(model: nn.Module, checkpoint: Path, severity: Severity) -> list[In
     files, adapters = layout.weight_files(checkpoint), layout.adapter_files(checkpoint)
     if not files and not adapters:
         return [check_skipped(engines.VERIFY_LOAD, f"the layout of {checkpoint} is not a known one")]
-    lost = _complete_model(model, checkpoint, files) if files else []
+    lost = _complete_model(model, files) if files else []
     for name, file in adapters.items():
         lost += _complete_adapter(model, name, file)
     if not lost:
@@ -79,79 +79,38 @@ def _incomplete(message: str, checkpoint: Path, names: list[str], severity: Seve
 
 
 @torch.no_grad()
-def _complete_model(model: nn.Module, checkpoint: Path, files: list[Path]) -> list[str]:
-    live = {plain_name(name): each for name, each in model.state_dict().items() if isinstance(each, torch.Tensor)}
-    absent = _absent(live, files)
-    for name, saved in absent.items():
+def _complete_model(model: nn.Module, files: list[Path]) -> list[str]:
+    live, lost = state_of(model), []
+    stored = {plain_name(name): read for file in files for name, read in readers(file)}
+    named = {name: stored.pop(name) for name in live if name in stored}
+    # `save_pretrained` converts some weights, such as fused experts, and upstream's loader does not convert them back.
+    for name, read in chain(named.items(), loading.as_loaded(model, stored, live)):
+        if _has_arrived(live, name, saved := read()):
+            continue
         if name in live and live[name].shape == saved.shape and not live[name].is_meta:
             live[name].copy_(saved)
-    lost = [name for name, saved in absent.items() if name not in live or not _holds(live[name], saved)]
-    if not lost or not isinstance(model, PreTrainedModel):
-        return lost
-
-    # `save_pretrained` converts some weights, such as fused experts, and only `from_pretrained` converts them back.
-    dtype = max((absent[name].dtype for name in lost), key=lambda each: each.is_floating_point * each.itemsize)
-    model_class: Any = type(model)
-    try:
-        loaded, info = model_class.from_pretrained(checkpoint, dtype=dtype, output_loading_info=True)
-    except Exception:
-        return lost
-    if info["unexpected_keys"] or info["mismatched_keys"]:
-        return sorted(set(info["unexpected_keys"]) & set(lost)) or lost
-    saved_names = {name for file in files for name, _ in tensors_in(file)}
-    saved_storage = {live[name].data_ptr() for name in saved_names & live.keys()}  # covers tied weights
-    converted = {
-        name: tensor
-        for name, tensor in loaded.state_dict().items()
-        if name not in info["missing_keys"] and (name not in live or live[name].data_ptr() not in saved_storage)
-    }
-    places = {name: each.shape for name, each in live.items() if not each.is_meta}
-    if not converted or any(places.get(name) != each.shape for name, each in converted.items()):
-        return lost
-    for name, tensor in converted.items():
-        live[name].copy_(tensor)
-    return []
+        else:
+            lost.append(name)
+    return lost
 
 
-def _complete_adapter(model: Any, name: str, file: Path) -> list[str]:
-    def absent() -> dict[str, torch.Tensor]:
-        known = isinstance(model, PeftModel) and name in model.peft_config
-        as_saved = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False) if known else {}
-        return _absent({**model.state_dict(), **as_saved}, [file])
+def _complete_adapter(model: Any, adapter: str, file: Path) -> list[str]:
+    def absent() -> list[str]:
+        known = isinstance(model, PeftModel) and adapter in model.peft_config
+        as_saved = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False) if known else {}
+        live = state_of(model) | as_saved
+        return [name for name, saved in tensors_in(file) if not _has_arrived(live, plain_name(name), saved)]
 
-    if absent() and name in getattr(model, "peft_config", {}):
-        set_peft_model_state_dict(model, dict(tensors_in(file)), adapter_name=name)
-    return list(absent())
-
-
-def _absent(live: Mapping[str, Any], files: list[Path]) -> dict[str, torch.Tensor]:
-    """The saved tensors whose values the model does not hold."""
-    by_shape = defaultdict(list)
-    for tensor in live.values():
-        if isinstance(tensor, torch.Tensor) and readable(tensor) is not None:
-            by_shape[tensor.shape].append(tensor)
-    absent = {}
-    for file in files:
-        for name, saved in tensors_in(file):
-            name = plain_name(name)
-            if name in live:
-                arrived = _holds(live[name], saved)
-            else:  # integers without a place are stale position buffers or a quantizer's metadata
-                arrived = readable(saved) is None or any(_holds(each, saved) for each in by_shape[saved.shape])
-            if not arrived:
-                absent[name] = saved
-    return absent
+    if absent() and adapter in getattr(model, "peft_config", {}):
+        set_peft_model_state_dict(model, dict(tensors_in(file)), adapter_name=adapter)
+    return absent()
 
 
-def _holds(live: torch.Tensor, saved: torch.Tensor) -> bool:
-    if readable(live) is None:  # offloaded or quantized: only the name can be compared
+def _has_arrived(live: Weights, name: str, saved: torch.Tensor) -> bool:
+    if name in live:
+        return equal(saved, live[name])
+    if readable(saved) is None:  # integers without a place are stale position buffers or a quantizer's metadata
         return True
-    if live.shape != saved.shape:
-        return False
-    corner = (slice(4),) * live.dim()  # tells most tensors apart without moving them
-    return _equal(live[corner], saved[corner]) and _equal(live, saved)
-
-
-def _equal(live: torch.Tensor, saved: torch.Tensor) -> bool:
-    live, saved = live.detach().cpu(), saved.to(live.dtype)
-    return live.equal(saved) or torch.allclose(live, saved, rtol=0, atol=0, equal_nan=True)
+    corner = (slice(4),) * saved.dim()  # tells most tensors apart without moving them
+    alike = (each for each in live.values() if each.shape == saved.shape and readable(each) is not None)
+    return any(equal(saved[corner], each[corner]) and equal(saved, each) for each in alike)

@@ -47,6 +47,7 @@ def _converted(model: Any, stored: Readers, places: Mapping[str, torch.Tensor]) 
         try:
             made = converter.convert(first, model=model, config=model.config)
         except (RuntimeError, ValueError, LookupError):  # its parts do not fit together, so a load fails too
+            yield from ((key, stored[key]) for key in sorted(converter.layer_targets[first]))
             continue
         while made:
             name, value = made.popitem()

@@ -93,6 +93,21 @@ def test_weights_without_a_place_are_an_error():
         trained(resume=True, **SAVING)
 
 
+def test_experts_without_a_place_are_an_error():
+    interrupted(model=MIXTRAL())
+    with pytest.raises(TrainingFault if TRANSFORMERS_5 else RuntimeError, match=r"resume_incomplete|size mismatch"):
+        trained(model=kit.causal_lm("mixtral", num_local_experts=4, intermediate_size=16), resume=True, **SAVING)
+
+
+@pytest.mark.skipif(not TRANSFORMERS_5, reason="experts are saved under their own names")
+def test_experts_that_cannot_be_fused_are_an_error():
+    interrupted(stock=True, model=MIXTRAL())
+    saved = load_file(NEWEST / "model.safetensors")
+    save_file({name: each for name, each in saved.items() if "experts.1.w1" not in name}, NEWEST / "model.safetensors")
+    with pytest.raises(TrainingFault, match=r"resume_incomplete.*layers\.0\..*experts"):
+        trained(model=MIXTRAL(), resume=True, **SAVING)
+
+
 def cut(name):
     def damage():
         data = (NEWEST / name).read_bytes()
