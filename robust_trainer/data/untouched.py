@@ -1,4 +1,4 @@
-"""Runs a user's collator, dataset or model for a check, and leaves no trace that training could notice."""
+"""Runs a user's collator or dataset for a check, and leaves no trace that training could notice."""
 
 import copy
 import inspect
@@ -89,33 +89,3 @@ def preview_batches(trainer: Trainer, spread_over: int, most: int = 0) -> Iterat
             with collating(trainer) as collate:
                 batch = collate(numbers)
             yield batch
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Turns dropout off, then restores each module's attributes and buffers.
-
-    The flags are set directly, because `eval()` has side effects in some layers, such as merging an adapter.
-    """
-    modules = list(model.modules())
-    attributes = [dict(vars(module)) for module in modules]
-    buffers = [(module, name, value) for module in modules for name, value in module.named_buffers(recurse=False)]
-    # Large buffers are tables and masks; what a forward pass updates in place, such as an observer's range, is small.
-    copies = [(value, value.clone()) for _, _, value in buffers if value.numel() <= 1 << 16]
-    try:
-        for module in modules:
-            module.training = False
-        yield
-    finally:
-        for module, before in zip(modules, attributes, strict=True):
-            vars(module).clear()
-            vars(module).update(before)
-        for module, name, value in buffers:
-            if getattr(module, name) is not value:
-                setattr(module, name, value)
-        with torch.no_grad():
-            for value, saved in copies:
-                if value.shape != saved.shape:  # an observer sizes its buffers at its first call
-                    value.resize_(saved.shape)
-                if not torch.equal(value, saved):
-                    value.copy_(saved)

@@ -37,19 +37,30 @@ def _attributes_kept(owner: Any) -> Iterator[None]:
 
 
 @contextmanager
+def model_on_loan(model: nn.Module) -> Iterator[None]:
+    """In the block each module has copies of its attributes and buffers, so that a pass leaves no trace in it."""
+    with ExitStack() as undo:
+        for module in list(model.modules()):
+            undo.enter_context(_attributes_kept(module))
+            for name, buffer in list(module._buffers.items()):
+                if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.numel() <= _LARGEST_BUFFER:
+                    undo.callback(module._buffers.__setitem__, name, buffer)  # a scripted module keeps them elsewhere
+                    module._buffers[name] = buffer.clone()
+        yield
+
+
+@contextmanager
 def on_loan(trainer: Trainer) -> Iterator[None]:
     """In the block the trainer is set up as for training, has no callbacks and no optimizer, and logs to no file."""
-    model, modules = trainer.model, list(trainer.model.modules())
-    settings = [getattr(each, name, None) for each in modules for name in ("config", "generation_config")]
-    owners = {id(each): each for each in (trainer, trainer.accelerator, trainer.callback_handler, *modules, *settings)}
-    with ExitStack() as undo:
+    model = trainer.model
+    settings = [getattr(each, name, None) for each in model.modules() for name in ("config", "generation_config")]
+    owners = {id(each): each for each in (trainer, trainer.accelerator, trainer.callback_handler, *settings)}
+    with model_on_loan(model), ExitStack() as undo:
         for owner in filter(lambda each: hasattr(each, "__dict__"), owners.values()):
             undo.enter_context(_attributes_kept(owner))
         for weight in model.parameters():
             undo.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
-        for module in modules:
-            _lend_buffers(module)
         vars(trainer).update(state=copy.deepcopy(trainer.state), control=copy.copy(trainer.control), optimizer=None)
         vars(trainer).update(is_in_train=True, log_completions=False, _eval_dataloaders={})
         trainer.callback_handler.callbacks = []
@@ -58,12 +69,6 @@ def on_loan(trainer: Trainer) -> Iterator[None]:
         if is_rl(trainer):
             vars(trainer).update(_buffered_inputs=None, _step=0)
         yield
-
-
-def _lend_buffers(module: nn.Module) -> None:
-    for name, buffer in list(module._buffers.items()):
-        if type(buffer) is torch.Tensor and buffer.numel() <= _LARGEST_BUFFER:
-            module._buffers[name] = buffer.clone()
 
 
 def _recompute_activations(trainer: Trainer) -> None:

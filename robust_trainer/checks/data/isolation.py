@@ -13,10 +13,11 @@ import torch
 from ...data.documents import BOUNDARIES, packed_rows
 from ...data.expectations import Expectations, expectations, is_stored
 from ...data.table import KNOWN, Table
-from ...data.untouched import detached, evaluating, generators_kept
+from ...data.untouched import detached, generators_kept
 from ...incidents import Incident, check_skipped, defaults, finding
 from ...upstream import authors, collation, language_model
 from ...upstream.kinds import Trainer, tokenizer_of
+from ...upstream.scratch import model_on_loan
 from ..base import Run
 from ..moments import ModelCheck
 from ..surveys import Survey
@@ -55,7 +56,9 @@ class Isolation(ModelCheck):
             return [check_skipped(self.name, "it would call the script's own collator. trainer.check() runs it")]
 
         first, other, second = _documents(trainer, expected)
-        with generators_kept(device, trainer.data_collator), evaluating(model):
+        with generators_kept(device, trainer.data_collator), model_on_loan(model):
+            for module in model.modules():  # `eval()` has side effects in some layers, such as merging an adapter
+                module.training = False
             batches = [_collate(trainer, expected, columns, [document, second]) for document in (first, other)]
             change = _influence(trainer, model, batches, first, second)
         return [] if change is None else [_leak(model, batches[0], change)]
