@@ -4,12 +4,12 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from math import isfinite
 from pathlib import Path
 from typing import Any
 
 from ..curves.log import Log, count, number, rows_by_step
 from ..incidents import DEFAULT_SEVERITY, INCIDENTS_FORMAT, SEVERITIES, Incident
+from ..journal import as_json
 from ..survival.status import Status
 from ..upstream.layout import TRAINER_STATE, read_bounded
 
@@ -95,14 +95,10 @@ def read_incidents(path: Path) -> tuple[list[Line], int]:
 def json_object(text: str | bytes) -> dict[str, Any]:
     """The object that `text` spells, or an empty one. Non-finite numbers become strings, as the guard writes them."""
     try:
-        found = json.loads(text, parse_constant=_strict, parse_float=_strict)
+        found = as_json(json.loads(text))
     except (ValueError, RecursionError):
         return {}
     return found if isinstance(found, dict) else {}
-
-
-def _strict(text: str) -> float | str:
-    return value if isfinite(value := float(text)) else str(value)
 
 
 def _record(entry: dict[str, Any]) -> Line:

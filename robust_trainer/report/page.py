@@ -3,7 +3,6 @@
 import json
 from base64 import b64encode
 from collections.abc import Sequence
-from dataclasses import dataclass
 from io import BytesIO
 from math import isfinite
 from typing import Any, TypeVar
@@ -55,12 +54,6 @@ _PLOTS = {
 }
 
 
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    uri: str
-
-
 def render(diagnosis: Diagnosis) -> str:
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -69,15 +62,15 @@ def render(diagnosis: Diagnosis) -> str:
     return templates.get_template("page.html.jinja").render(diagnosis=diagnosis, plots=plots(diagnosis), text=text)
 
 
-def plots(diagnosis: Diagnosis) -> list[Plot]:
-    """One plot for each group of metrics that the log has."""
+def plots(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    """A title and an image for each group of metrics that the log has."""
     made = []
     with rc_context(_STYLE):
         for title, keys in _groups(diagnosis.run.log):
             if series := {key: points for key in keys if (points := diagnosis.run.log.series(key))}:
                 image = BytesIO()
                 figure(series, diagnosis).savefig(image, format="svg", metadata={"Date": None})
-                made.append(Plot(title, f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"))
+                made.append((title, f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"))
     return made
 
 

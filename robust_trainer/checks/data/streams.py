@@ -22,7 +22,7 @@ from ...upstream.seams import Seams
 from ..base import Run
 from .awaiting import AwaitsRows, postponed
 
-_SLOT = 2048
+_SLOT, _EMPTY, _POSTED, _COLLECTED = 2048, b"\0", b"\1", b"\2"
 _TRAINING = "the training stream"
 
 
@@ -83,29 +83,23 @@ def _ahead_is_reached(run: Run) -> bool:
 
 
 class SharedSlots:
-    """Room for one incident from each of `senders` processes."""
+    """Room for one incident from each of `senders` processes. The first byte of a slot tells its state."""
 
     def __init__(self, senders: int) -> None:
-        self._senders = senders
-        self._posted = multiprocessing.RawArray("c", senders)
-        self._texts = multiprocessing.RawArray("c", senders * _SLOT)
-        self._seen = bytes(senders)
+        self._slots = [multiprocessing.RawArray("c", _SLOT) for _ in range(senders)]
 
     def post(self, sender: int, incident: Incident) -> None:
-        sender %= self._senders
-        text = json.dumps(asdict(incident)).encode()
-        if not self._posted.raw[sender] and len(text) <= _SLOT:
-            self._texts[sender * _SLOT : sender * _SLOT + len(text)] = text
-            self._posted[sender] = b"\1"
+        slot, text = self._slots[sender % len(self._slots)], json.dumps(asdict(incident)).encode()
+        if slot[0] == _EMPTY and len(text) < _SLOT:
+            slot[1 : 1 + len(text)] = text
+            slot[0] = _POSTED
 
-    def collect(self) -> list[Incident]:
+    def collect(self) -> Iterator[Incident]:
         """The incidents that were posted since the last call."""
-        posted, seen = self._posted.raw, self._seen
-        if posted == seen:
-            return []
-        self._seen, texts = posted, self._texts.raw
-        fresh = [sender for sender in range(self._senders) if posted[sender] != seen[sender]]
-        return [Incident(**json.loads(texts[sender * _SLOT :][:_SLOT].rstrip(b"\0"))) for sender in fresh]
+        for slot in self._slots:
+            if slot[0] == _POSTED:
+                slot[0] = _COLLECTED
+                yield Incident(**json.loads(slot.value[1:]))
 
 
 class CheckedCollator:
