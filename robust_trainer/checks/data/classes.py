@@ -13,9 +13,9 @@ from ...data.table import IGNORED, Array, Block, Table
 from ...incidents import TRAINING_SET, Incident, defaults, finding
 from ...upstream import arrow
 from ...upstream.kinds import is_kto
+from ..awaiting import AwaitsRows
 from ..base import Part, Run
 from ..surveys import BlockReader, Survey
-from .awaiting import AwaitsRows
 
 _NAMES = ("label", "labels")
 _FEWEST_LABELS = 8

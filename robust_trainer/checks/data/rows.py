@@ -13,9 +13,9 @@ from ...data.table import Array, Block, Table
 from ...incidents import Incident, check_skipped, defaults
 from ...upstream import arrow, collation
 from ...upstream.preparing import Preparation
+from ..awaiting import AwaitsRows
 from ..base import Run
 from ..surveys import BlockReader, Survey
-from .awaiting import AwaitsRows
 
 
 class Rows(AwaitsRows):

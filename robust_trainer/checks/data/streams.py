@@ -19,8 +19,8 @@ from ...data.table import Table
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults
 from ...upstream import collation, reach
 from ...upstream.seams import Seams
+from ..awaiting import AwaitsRows, postponed
 from ..base import Run
-from .awaiting import AwaitsRows, postponed
 
 _SLOT, _EMPTY, _POSTED, _COLLECTED = 2048, b"\0", b"\1", b"\2"
 _TRAINING = "the training stream"
