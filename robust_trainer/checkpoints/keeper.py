@@ -68,8 +68,7 @@ class Keeper:
         restored = self._rollback.attempt(incident, stepper.applied)
         if restored is None:
             return False
-        record, problems = read_record(context, restored)
-        context.journal.record_all(problems)
+        record = read_record(context, restored)
         stepper.restore(Skips(stepper.skips.total), self._detector(record))
         context.checks.load(record.states(context.ranks.rank))
         self._barren_steps = 0

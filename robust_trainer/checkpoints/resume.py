@@ -85,20 +85,20 @@ def choose(context: Context, requested: bool | str | os.PathLike[str]) -> Origin
 
 def starting_from(context: Context, checkpoint: Path | None, passed_over: list[Path]) -> Origin:
     """Every rank must call this. The run takes over the id of the one that saved `checkpoint`."""
-    record, problems = read_record(context, checkpoint) if checkpoint else (Record(), [])
+    record = read_record(context, checkpoint) if checkpoint else Record()
     context.journal.history.run = record.run or context.journal.history.run
-    context.journal.record_all(problems)
     return Origin(checkpoint, record, passed_over)
 
 
-def read_record(context: Context, checkpoint: Path) -> tuple[Record, list[Incident]]:
-    """The guard's state in a checkpoint, as the first rank reads it; or a clean one, and why."""
-    problems = []
+def read_record(context: Context, checkpoint: Path) -> Record:
+    """The guard's state in a checkpoint, as the first rank reads it; or a clean one, and the run says why."""
     try:
-        record = Record.read(checkpoint)
+        record, problems = Record.read(checkpoint), []
     except (OSError, ValueError) as error:
         record, problems = Record(), [check_skipped(f"Restoring the guard's state from {STATE_FILE}", error)]
-    return context.ranks.gather((record, problems))[0]
+    record, problems = context.ranks.gather((record, problems))[0]
+    context.journal.record_all(problems)
+    return record
 
 
 def _first_usable(context: Context, candidates: list[Path]) -> tuple[Path | None, list[str], dict[Path, str]]:

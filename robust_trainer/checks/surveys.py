@@ -1,6 +1,7 @@
 """Checks over a whole dataset: all share one pass over it, the ranks divide that pass, and verdicts are remembered."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -91,31 +92,29 @@ def read_share(surveys: list[Survey], rank: int, world: int) -> dict[str, Result
     failures: dict[str, Incident] = {}
     by_dataset: dict[int, list[tuple[str, BlockReader, list[Any]]]] = {}
 
-    def attempt(titles: list[str], work: Callable[..., None], *args: Any) -> None:
+    @contextmanager
+    def attempt(*titles: str) -> Iterator[None]:
         try:
-            work(*args)
+            yield
         except Exception as error:
             failures.update({title: check_skipped(title, error) for title in titles if title not in failures})
-
-    def note(into: list[Any], read: Callable[..., Any], *args: Any) -> None:
-        into.append(read(*args))
-
-    def one_pass(wishes: list[tuple[str, BlockReader, list[Any]]]) -> None:
-        table = Table(wishes[0][1].dataset).unshuffled()
-        columns = [name for _, reader, _ in wishes for name in reader.columns]
-        cells = [name for _, reader, _ in wishes for name in reader.cells]
-        for block in table.blocks(columns, table.share(rank, world), "Checking the data", cells):
-            for title, reader, into in wishes:
-                attempt([title], note, into, reader.read, block.only(reader.columns))
 
     for survey in surveys:
         for reader, into in zip(survey.readers, results[survey.title], strict=True):
             if isinstance(reader, BlockReader):
                 by_dataset.setdefault(id(reader.dataset), []).append((survey.title, reader, into))
             else:
-                attempt([survey.title], note, into, reader, rank, world)
+                with attempt(survey.title):
+                    into.append(reader(rank, world))
     for wishes in by_dataset.values():
-        attempt([title for title, _, _ in wishes], one_pass, wishes)
+        columns = [name for _, reader, _ in wishes for name in reader.columns]
+        cells = [name for _, reader, _ in wishes for name in reader.cells]
+        with attempt(*(title for title, _, _ in wishes)):
+            table = Table(wishes[0][1].dataset).unshuffled()
+            for block in table.blocks(columns, table.share(rank, world), "Checking the data", cells):
+                for title, reader, into in wishes:
+                    with attempt(title):
+                        into.append(reader.read(block.only(reader.columns)))
     return {**results, **failures}
 
 

@@ -52,9 +52,6 @@ class Column:
         """The row that holds `values[index]`."""
         return np.searchsorted(self.offsets, index, side="right") - 1
 
-    def aligned(self, other: Column) -> bool:
-        return np.array_equal(self.offsets, other.offsets)
-
     def positions(self) -> Array:
         """Each value's index within its row."""
         positions: Array = np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
@@ -115,7 +112,7 @@ class Block:
     def beside(self, name: str) -> Array | None:
         """The values of the column `name`, if it has exactly one for each token."""
         column = self.columns.get(name)
-        return column.values if column is not None and column.aligned(self.ids) else None
+        return column.values if column is not None and np.array_equal(column.offsets, self.ids.offsets) else None
 
 
 def sums(values: Array, offsets: Array) -> Array:
