@@ -101,8 +101,9 @@ def _complete_adapter(model: Any, adapter: str, file: Path) -> list[str]:
         live = state_of(model) | as_saved
         return [name for name, saved in tensors_in(file) if not _has_arrived(live, plain_name(name), saved)]
 
-    if absent() and adapter in getattr(model, "peft_config", {}):
-        set_peft_model_state_dict(model, dict(tensors_in(file)), adapter_name=adapter)
+    if not (lost := absent()) or adapter not in getattr(model, "peft_config", {}):
+        return lost
+    set_peft_model_state_dict(model, dict(tensors_in(file)), adapter_name=adapter)
     return absent()
 
 

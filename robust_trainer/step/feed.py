@@ -73,7 +73,8 @@ class Feed:
                 self._report()
             if 0 < len(batches) < wanted:
                 batches = training_loop.step_after(self._trainer, batches)
-        self._had_a_batch, self.fetched = self._had_a_batch or bool(batches), len(batches)
+        self._had_a_batch |= bool(batches)
+        self.fetched = len(batches)
         return batches, num_items
 
     def _report(self) -> None:

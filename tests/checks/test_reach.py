@@ -274,6 +274,14 @@ def test_a_token_that_a_callback_adds_in_time_is_no_error():
     assert_goes_on(data=numbered(30, bad=rows_of_step(3)), callbacks=[On(step_begin=resize)])
 
 
+def test_a_token_that_a_later_hook_gives_a_meaning_is_no_error():
+    def hook(state, model, **_):
+        if state.global_step == 2:
+            model.get_input_embeddings().register_forward_pre_hook(lambda _, args: args[0].clamp(max=63))
+
+    assert_goes_on(data=numbered(30, bad=rows_of_step(3)), callbacks=[On(step_begin=hook)])
+
+
 def test_an_evaluation_that_a_callback_may_forestall_is_not_certain():
     settings = {"init": {"eval_dataset": numbered(10, bad=[8])}, "eval_strategy": "steps", "eval_steps": 3}
     assert_goes_on(callbacks=[stop_at(2)], **settings)

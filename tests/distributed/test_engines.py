@@ -449,6 +449,17 @@ def test_a_row_that_was_only_warned_of_stops_both_ranks_when_one_gets_it(engine)
     assert kit.same(shards(mended), shards(trained(engine, stock=True, data=numbered(56), **settings)))
 
 
+@on_two_ranks
+def test_ranks_with_windows_of_unequal_length_go_on_after_a_row_was_warned_of():
+    settings = {"gradient_accumulation_steps": 4, "max_steps": 1, "accelerator_config": {"even_batches": False}}
+    settings["init"] = {"eval_dataset": numbered(10, bad=[8])}
+    settings |= {"data": numbered(20), "eval_strategy": "steps", "eval_steps": 1, "eval_delay": 5}
+    assert [len(each) for each in gathered(rows_read(make("ddp", stock=True, **settings)))] == [12, 8]
+    trainer = trained("ddp", **settings)
+    assert "malformed_row" in agreed(trainer)
+    assert kit.same(shards(trainer), shards(trained("ddp", stock=True, **settings)))
+
+
 @pytest.mark.parametrize("by", ["control", "call"])
 @on_two_ranks
 def test_a_checkpoint_that_only_the_first_rank_saves(by):

@@ -59,10 +59,7 @@ def no_training_steps(trainer: Trainer) -> Incident:
             "or add data"
         )
     else:
-        needed, why = (
-            1,
-            ", with 0 batches in the loader. Check its filters and sampler, and that nothing has used it up",
-        )
-    return finding(
-        "no_training_steps", f"not one training step can be taken: {has}{why}.", rows=rows, rows_needed=needed
-    )
+        needed = 1
+        why = ", with 0 batches in the loader. Check its filters and sampler, and that nothing has used it up"
+    message = f"not one training step can be taken: {has}{why}."
+    return finding("no_training_steps", message, rows=rows, rows_needed=needed)

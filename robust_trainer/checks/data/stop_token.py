@@ -32,9 +32,8 @@ class StopToken(SampleCheck):
         mend = f"model.generation_config.eos_token_id = {[token, *(each for each in stops if each != token)]}"
 
         def misses(stops: list[int]) -> bool:
-            return token not in stops and sum(not {*stops}.isdisjoint(each[1:]) for each in answers) < _RARE * len(
-                answers
-            )
+            stopped = sum(not {*stops}.isdisjoint(each[1:]) for each in answers)
+            return token not in stops and stopped < _RARE * len(answers)
 
         if misses(stops):
             others = f"only at {', '.join(map(tokens.name, stops))}" if stops else "at no token"
