@@ -10,9 +10,9 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import product
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -20,27 +20,6 @@ from ..incidents import printable, shorten
 from ..upstream import releases
 from .probes import PROBES, matmul_precision
 from .selfcheck import BATCH_SIZES, DTYPES, full_check
-
-
-@dataclass(frozen=True)
-class DeviceRow:
-    """How one device did on one operation in one dtype, over all batch sizes.
-
-    Attributes:
-        status: `"wrong"` for a result out of tolerance, `"crashed"` for an exception, and `"unsupported"` for a
-            16-bit dtype that the device does not offer, which is no failure.
-        error: That of the run which came closest to its tolerance or went farthest beyond; `None` if not finite.
-        note: The evidence, unless the status is `"ok"`.
-    """
-
-    operation: str
-    dtype: str
-    status: Literal["ok", "wrong", "crashed", "unsupported"]
-    runs: int = 0
-    wrong: int = 0
-    error: float | None = None
-    tolerance: float | None = None
-    note: str = ""
 
 
 def run(names: Sequence[str], repeats: int, as_json: bool) -> int:
@@ -83,36 +62,35 @@ def examine(devices: Sequence[torch.device], repeats: int) -> dict[str, Any]:
 def _examine_device(device: torch.device, repeats: int) -> dict[str, Any]:
     rows = [_row(operation, device, dtype, repeats) for dtype, operation in product(DTYPES, PROBES)]
     # A GPU that answers nothing may not tell its name either.
-    named = device.type == "cuda" and any(row.runs for row in rows)
+    named = device.type == "cuda" and any(row["runs"] for row in rows)
     return {
         "device": str(device),
         "name": torch.cuda.get_device_name(device) if named else platform.machine() if device.type == "cpu" else "",
         "float32_matmul": matmul_precision(device).replace("none", "ieee"),
-        "ok": all(row.status in ("ok", "unsupported") for row in rows),
-        "checks": [asdict(row) for row in rows],
+        "ok": all(row["status"] in ("ok", "unsupported") for row in rows),
+        "checks": rows,
     }
 
 
-def _row(operation: str, device: torch.device, dtype: torch.dtype, repeats: int) -> DeviceRow:
-    name = str(dtype).removeprefix("torch.")
+def _row(operation: str, device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
+    """How a device did on one operation in one dtype, over all batch sizes. docs/command-line.md gives the keys."""
+    subject = {"operation": operation, "dtype": str(dtype).removeprefix("torch.")}
     try:
         measurements = full_check(operation, device, dtype, repeats=repeats)
     except Exception as error:
         lacking = dtype != torch.float32 and isinstance(error, NotImplementedError | TypeError)
-        note = shorten(printable(f"{type(error).__name__}: {error}"))
-        return DeviceRow(operation, name, "unsupported" if lacking else "crashed", note=note)
+        status, note = "unsupported" if lacking else "crashed", shorten(printable(f"{type(error).__name__}: {error}"))
+        return subject | {"status": status, "runs": 0, "wrong": 0, "error": None, "tolerance": None, "note": note}
     closest = max(measurements, key=lambda each: each.worst.error / each.tolerance)
     sizes = ", ".join(str(each.batch_size) for each in measurements if each.wrong)
-    return DeviceRow(
-        operation,
-        name,
-        "wrong" if sizes else "ok",
-        runs=sum(each.runs for each in measurements),
-        wrong=sum(each.wrong for each in measurements),
-        error=closest.worst.error if math.isfinite(closest.worst.error) else None,
-        tolerance=closest.tolerance,
-        note=f"At batch size {sizes}; at worst {closest.worst}." if sizes else "",
-    )
+    return subject | {
+        "status": "wrong" if sizes else "ok",
+        "runs": repeats * len(measurements),
+        "wrong": sum(each.wrong for each in measurements),
+        "error": closest.worst.error if math.isfinite(closest.worst.error) else None,
+        "tolerance": closest.tolerance,
+        "note": f"At batch size {sizes}; at worst {closest.worst}." if sizes else "",
+    }
 
 
 def _gpu_versions() -> dict[str, str]:

@@ -8,15 +8,14 @@ repeats each computation to catch faults that come and go. Neither touches a glo
 import math
 import socket
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
-from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..incidents import Incident, check_skipped, finding
-from .probes import PROBES, Array, tolerance
+from ..incidents import Incident, finding
+from .probes import PROBES, Probe, tolerance
 
 # Above what rounding explains even where float32 products are computed in bfloat16.
 GROSS_ERROR = 0.1
@@ -26,9 +25,8 @@ BATCH_SIZES = (7, 64, 1024, 2048)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-@dataclass(frozen=True)
-class Deviation:
-    """The element of a result that is farthest from the reference.
+class Deviation(NamedTuple):
+    """The element of a result that is farthest from the reference. Deviations are ordered by their `error`.
 
     Attributes:
         error: The distance, as a share of the reference's largest element or of 1; infinite for a NaN.
@@ -46,79 +44,62 @@ class Deviation:
         return f"a {self.quantity} of {self.found:.6g} where {self.expected:.6g} is right"
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(NamedTuple):
     """How a device did on one operation, in one dtype, at one batch size."""
 
-    operation: str
     batch_size: int
     tolerance: float
-    runs: int
     wrong: int
     worst: Deviation
 
 
 def quick_check(device: torch.device, rank: int = 0, *, seed: int = 0) -> list[Incident]:
-    """The short form: nothing for a sound device, else one `device_mismatch` or `check_skipped`. It never raises."""
-    try:
-        measurements = [
-            _measure(operation, device, torch.float32, batch_size, 16, repeats=2, seed=seed, limit=GROSS_ERROR)
-            for operation, batch_size in product(PROBES, (64, 1024))
-        ]
-    except Exception as error:
-        return [check_skipped(f"The self-check of {device}", error)]
-    failures = [each for each in measurements if each.wrong]
+    """The short form: nothing for a sound device, and else one `device_mismatch`."""
+    failures = []
+    for operation, size in product(PROBES, (64, 1024)):
+        probe = PROBES[operation](np.random.default_rng(seed), torch.float32, size, 16)
+        if (worst := max(max(_deviations(probe, device)) for _ in range(2))).error > GROSS_ERROR:
+            failures.append((operation, size, worst))
     return [_mismatch(failures, device, rank)] if failures else []
 
 
 def full_check(
     operation: str, device: torch.device, dtype: torch.dtype, *, repeats: int, seed: int = 0
 ) -> list[Measurement]:
-    """The long form for one of `PROBES`: a measurement for each of `BATCH_SIZES`. Errors of the device propagate."""
-    return [_measure(operation, device, dtype, size, 128, repeats=repeats, seed=seed) for size in BATCH_SIZES]
+    """The long form for one of `PROBES`: a measurement for each of `BATCH_SIZES`."""
+    measurements = []
+    for size in BATCH_SIZES:
+        probe = PROBES[operation](np.random.default_rng(seed), dtype, size, 128)
+        limit = tolerance(operation, device, dtype, probe.terms)
+        runs = [max(_deviations(probe, device)) for _ in range(repeats)]
+        measurements.append(Measurement(size, limit, sum(run.error > limit for run in runs), max(runs)))
+    return measurements
 
 
-def _measure(
-    operation: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    batch_size: int,
-    width: int,
-    *,
-    repeats: int,
-    seed: int,
-    limit: float | None = None,
-) -> Measurement:
-    probe = PROBES[operation](np.random.default_rng(seed), dtype, batch_size, width)
-    limit = limit or tolerance(operation, device, dtype, probe.terms)
-    runs = [max(_deviations(probe.run(device), probe.expected), key=attrgetter("error")) for _ in range(repeats)]
-    wrong = sum(run.error > limit for run in runs)
-    return Measurement(operation, batch_size, limit, repeats, wrong, max(runs, key=attrgetter("error")))
-
-
-def _deviations(results: list[Array], references: tuple[Array, ...]) -> Iterator[Deviation]:
-    for position, (result, reference) in enumerate(zip(results, references, strict=True)):
+def _deviations(probe: Probe, device: torch.device) -> Iterator[Deviation]:
+    """Runs the probe once. Gives a deviation for its value, and one for each gradient."""
+    for position, (result, reference) in enumerate(zip(probe.run(device), probe.expected, strict=True)):
         worst = np.abs(result - reference).argmax()  # a NaN wins
         found, expected = float(result.flat[worst]), float(reference.flat[worst])
         error = abs(found - expected) / max(float(np.abs(reference).max()), 1.0)
         yield Deviation(math.inf if math.isnan(error) else error, "gradient" if position else "value", found, expected)
 
 
-def _mismatch(failures: list[Measurement], device: torch.device, rank: int) -> Incident:
-    first, host = failures[0], socket.gethostname()
+def _mismatch(failures: list[tuple[str, int, Deviation]], device: torch.device, rank: int) -> Incident:
+    (operation, batch_size, worst), host = failures[0], socket.gethostname()
     return finding(
         "device_mismatch",
-        f"{device} on host {host} (rank {rank}) computes wrong results: {first.operation} at batch size "
-        f"{first.batch_size} gave {first.worst}.\n"
+        f"{device} on host {host} (rank {rank}) computes wrong results: {operation} at batch size "
+        f"{batch_size} gave {worst}.\n"
         "The inputs were the check's own, so the cause is the device, its driver or a patch to torch, not your data.\n"
         "Run `robust-trainer doctor` on that host, and train on another device until it passes.",
         severity=None if device.type in ("cpu", "cuda") else "warning",
         host=host,
         rank=rank,
         device=str(device),
-        operations=list(dict.fromkeys(each.operation for each in failures)),
-        batch_size=first.batch_size,
-        quantity=first.worst.quantity,
-        found=first.worst.found if math.isfinite(first.worst.found) else str(first.worst.found),
-        expected=first.worst.expected,
+        operations=list(dict.fromkeys(name for name, _, _ in failures)),
+        batch_size=batch_size,
+        quantity=worst.quantity,
+        found=worst.found if math.isfinite(worst.found) else str(worst.found),
+        expected=worst.expected,
     )

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from robust_trainer.hardware import selfcheck
-from robust_trainer.hardware.probes import PROBES, tolerance
+import kit
+from robust_trainer import TrainingFault
+from robust_trainer.hardware.probes import PROBES, Probe, tolerance
 from robust_trainer.hardware.selfcheck import DTYPES, GROSS_ERROR, full_check, quick_check
 from tests.hardware import faults
 from tests.hardware.faults import Planted
@@ -79,19 +80,32 @@ def test_a_nan_result_is_a_mismatch_with_strict_json_details():
 
 
 def test_on_other_devices_a_mismatch_is_a_warning(monkeypatch):
-    measure = selfcheck._measure  # there is no such device here, so the CPU computes in its place
-    monkeypatch.setattr(selfcheck, "_measure", lambda name, _, *args, **kwargs: measure(name, CPU, *args, **kwargs))
+    run = Probe.run  # there is no such device here, so the CPU computes in its place
+    monkeypatch.setattr(Probe, "run", lambda probe, _: run(probe, CPU))
     with Planted(faults.CROSS_ENTROPY, faults.zero):
         [incident] = quick_check(torch.device("xpu", 1))
     assert (incident.code, incident.severity, incident.details["device"]) == ("device_mismatch", "warning", "xpu:1")
 
 
-def test_a_device_that_cannot_run_the_check_is_not_said_to_have_passed():
+def test_a_faulty_device_stops_a_trainer_before_its_first_step():
+    trainer = kit.make()
+    with Planted(faults.SIGMOID_LOSS, faults.zero), pytest.raises(TrainingFault, match="device_mismatch"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_a_device_that_cannot_run_the_check_is_not_said_to_have_passed(monkeypatch):
+    def findings():
+        return [each for each in kit.make().check() if "self-check" in each.message]
+
+    assert findings() == []
     with Planted(faults.PRODUCT, faults.raising(RuntimeError("out of memory"))):
-        [incident] = quick_check(CPU)
+        [incident] = findings()
     assert incident.code == "check_skipped"
     assert "out of memory" in incident.message
-    assert [incident.code for incident in quick_check(torch.device("meta"))] == ["check_skipped"]
+    run = Probe.run
+    monkeypatch.setattr(Probe, "run", lambda probe, _: run(probe, torch.device("meta")))
+    assert [incident.code for incident in findings()] == ["check_skipped"]
 
 
 AMBIENT = {
