@@ -20,7 +20,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from robust_trainer.curves.divergence import Detector
-from robust_trainer.curves.rollouts import RolloutHealth
+from robust_trainer.curves.rollouts import Rollout, RolloutHealth
 
 STEPS, FAULT_AT, LENGTH = 400, 200, 32
 TEXT = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
@@ -226,7 +226,7 @@ def compare(title, runs):
 def cost():
     rng, calls = random.Random(0), 200_000
     rows = [(step, rng.lognormvariate(0, 0.5), rng.lognormvariate(0, 0.2)) for step in range(1, calls + 1)]
-    rollouts = [(step, 8, 4, 32, 3) for step in range(1, calls + 1)]
+    rollouts = [(step, Rollout(8, 4, 32, 3)) for step in range(1, calls + 1)]
     for judge, inputs in ((Detector(True), rows), (RolloutHealth(), rollouts)):
         start = time.process_time()
         for each in inputs:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from ..config import GuardConfig
 from ..curves.log import Log, rows_by_step
+from ..curves.rollouts import Rollout
 from ..incidents import KNOWN_CODES, SEVERITIES, Code, Incident, Severity
 from ..step.decision import Outcome
 from ..upstream.kinds import Trainer, tokenizer_of
@@ -42,15 +43,6 @@ class Step:
     loss: float | None
     grad_norm: float | None
     outcome: Outcome
-
-
-class Rollout(NamedTuple):
-    """The counts of one generation of GRPO or RLOO, over all ranks. `truncated` is `None` where TRL does not tell."""
-
-    groups: int
-    groups_with_signal: float
-    completions: int
-    truncated: float | None
 
 
 class Resumed(NamedTuple):

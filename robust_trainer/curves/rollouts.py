@@ -6,7 +6,7 @@ keeps a balance instead (a CUSUM test): bad cases add to it, and a good one outw
 
 from dataclasses import asdict, dataclass
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..incidents import Incident, finding
 from .values import number
@@ -22,6 +22,15 @@ _FEWEST_GROUPS, _FEWEST_COMPLETIONS = 10, 40
 
 # Where truncated completions are masked the steps are provably empty, so this share of the evidence is enough.
 _MASKED = 0.25
+
+
+class Rollout(NamedTuple):
+    """The counts of one generation of GRPO or RLOO, over all ranks. `truncated` is `None` where TRL does not tell."""
+
+    groups: int
+    groups_with_signal: float
+    completions: int
+    truncated: float | None
 
 
 @dataclass
@@ -68,22 +77,9 @@ class RolloutHealth:
         self._silence, self._cuts = _Balance(), _Balance()
         self._completions = 0
 
-    def observe(
-        self,
-        step: int,
-        groups: int,
-        groups_with_signal: float,
-        completions: int,
-        truncated: float | None,
-        *,
-        rollouts: int = 1,
-    ) -> list[Incident]:
-        """Judges one rollout, or the sums over several `rollouts`.
-
-        Args:
-            groups_with_signal: How many of the `groups` had rewards that differ.
-            truncated: How many of the `completions` hit the length limit, if that is known.
-        """
+    def observe(self, step: int, counts: Rollout, rollouts: int = 1) -> list[Incident]:
+        """Judges one rollout, or the sums over several `rollouts`."""
+        groups, groups_with_signal, completions, truncated = counts
         found = []
         silence, cuts = self._silence, self._cuts
         if groups > 0 and isfinite(groups_with_signal):

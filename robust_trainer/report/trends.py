@@ -10,7 +10,7 @@ from ..curves.curve import curve_of
 from ..curves.divergence import ORDINARY_RL_NORM, Detector
 from ..curves.log import Log, count, number
 from ..curves.rewarding import is_improving, signal_share, waste
-from ..curves.rollouts import RolloutHealth
+from ..curves.rollouts import Rollout, RolloutHealth
 from ..incidents import Incident
 
 # A log has shares but no counts, so every step is taken for a small rollout.
@@ -91,7 +91,7 @@ def rollouts(log: Log) -> Iterator[Incident]:
         steps, previous = max(1, step - (previous or 0)), step
         groups, completions = (0 if share is None else _GROUPS * steps), _COMPLETIONS * steps
         truncated = clipped * completions if clipped is not None and 0 <= clipped <= 1 else None
-        found += health.observe(step, groups, (share or 0) * groups, completions, truncated, rollouts=steps)
+        found += health.observe(step, Rollout(groups, (share or 0) * groups, completions, truncated), rollouts=steps)
     last = {incident.code: incident for incident in found}
     yield from (each if last[each.code] is each and health.lasts(each) else _as_it_ended(log, each) for each in found)
     yield from health.finish(previous or 0)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checks.base import Rollout
 from ..context import Context
+from ..curves.rollouts import Rollout
 from ..data.search import RowSearch
 from ..incidents import Incident, finding, printable, shorten
 from ..upstream import rl

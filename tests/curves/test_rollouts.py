@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from robust_trainer.curves.rollouts import RolloutHealth
+from robust_trainer.curves.rollouts import Rollout, RolloutHealth
 
 pytestmark = pytest.mark.stackless
 
@@ -13,7 +13,7 @@ def play(signals, truncated=None, groups=4, size=4, health=None):
     """The incidents of a run with so many groups with signal, and so many completions cut off, in each rollout."""
     health, found = health or RolloutHealth(64), []
     for step, (signal, cut) in enumerate(zip(signals, truncated or [0] * len(signals), strict=True), 1):
-        found += health.observe(step, groups, signal, groups * size, cut)
+        found += health.observe(step, Rollout(groups, signal, groups * size, cut))
     return found + health.finish(len(signals))
 
 
@@ -89,7 +89,7 @@ def test_what_is_unknown_is_no_evidence(unknown):
 
 @pytest.mark.parametrize("cut", [0, 10, 40, 70])
 def test_a_resumed_judge_behaves_as_the_uninterrupted_one(cut):
-    rollouts = [(step, 4, 3 * (60 < step < 80), 16, 16 * (step > 30)) for step in range(1, 150)]
+    rollouts = [(step, Rollout(4, 3 * (60 < step < 80), 16, 16 * (step > 30))) for step in range(1, 150)]
     whole, resumed = RolloutHealth(8), RolloutHealth(8)
     for rollout in rollouts[:cut]:
         whole.observe(*rollout)

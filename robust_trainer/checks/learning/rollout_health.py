@@ -3,11 +3,11 @@
 from typing import Any
 
 from ...checkpoints.record import ROLLOUTS
-from ...curves.rollouts import RolloutHealth
+from ...curves.rollouts import Rollout, RolloutHealth
 from ...incidents import Incident, defaults
 from ...upstream.kinds import is_rl
 from ...upstream.seams import Seams
-from ..base import Check, Rollout, Run
+from ..base import Check, Run
 
 
 class Rollouts(Check):
@@ -21,7 +21,7 @@ class Rollouts(Check):
 
     def on_rollout(self, run: Run, rollout: Rollout) -> list[Incident]:
         self._seen = True
-        return self._rules.observe(run.steps_done + 1, *rollout) if self._rules else []
+        return self._rules.observe(run.steps_done + 1, rollout) if self._rules else []
 
     def on_end(self, run: Run) -> list[Incident]:
         return self._rules.finish(run.steps_done) if self._rules and self._seen else []
