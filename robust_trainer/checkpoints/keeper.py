@@ -9,7 +9,6 @@ from typing import Any
 
 from ..checks.base import Step
 from ..context import Context
-from ..curves.divergence import Detector
 from ..incidents import Incident
 from ..step.decision import Skips
 from ..step.stepper import Fault, Stepper
@@ -44,7 +43,7 @@ class Keeper:
         self._witness: Witness | None = None
         self._evaluation_scanned_at = -1
         self._barren_steps, self._entries_saved, self._inexact = 0, 0, ""
-        stepper.restore(Skips(record.skipped_steps, record.consecutive_skips), self._detector(record))
+        stepper.restore(Skips(record.skipped_steps, record.consecutive_skips), record.detector)
 
     def attach(self, seams: Seams) -> None:
         seams.around(Seam.CHECKPOINT, self._save)
@@ -69,7 +68,7 @@ class Keeper:
         if restored is None:
             return False
         record = read_record(context, restored)
-        stepper.restore(Skips(stepper.skips.total), self._detector(record))
+        stepper.restore(Skips(stepper.skips.total), record.detector)
         context.checks.load(record.states(context.ranks.rank))
         self._barren_steps = 0
         if restored != next(iter(self._ledger.steps().values())):  # or a later resume would take one that was given up
@@ -126,12 +125,6 @@ class Keeper:
         if self._stepper.skips.in_a_row >= _FAILING_SKIPS or self._barren_steps >= _FAILING_STEPS:
             return "the steps before it had no finite loss or gradients"
         return "the run had diverged" if self._stepper.detector.is_failing() else ""
-
-    def _detector(self, record: Record) -> Detector:
-        detector = Detector(not is_rl(self._context.trainer))
-        if record.detector:
-            detector.restore(record.detector)
-        return detector
 
     def _record(self) -> Record:
         context = self._context

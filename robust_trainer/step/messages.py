@@ -1,34 +1,10 @@
 """The words for what became of a faulty step."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
-from ..checks.base import Step
 from ..curves.divergence import blow_up_advice
 from ..incidents import Incident, Severity, finding, printable
 from .reading import Reading
 from .replay import Attempt
 from .samples import Blame
-
-
-class Setting(NamedTuple):
-    """Whether a skip is an error, whether a scan found the weights finite, and the step of a blow-up before it."""
-
-    fatal: bool
-    intact: bool
-    blow_up: int | None
-
-
-def about(step: Step, attempt: Attempt, setting: Setting) -> Iterator[Incident]:
-    reading, world = attempt.reading, len(attempt.reading.bad_losses)
-    if step.outcome == "healed":
-        yield step_retried(step.step, attempt.ranks, world)
-    if step.outcome == "skipped" and attempt.gradients == "non_finite":
-        yield step_skipped(step.step, attempt, world, setting)
-    elif step.outcome == "skipped":
-        yield spike_skipped(step.step, reading.norm, world)
-    elif step.loss is None and step.grad_norm is not None:
-        yield non_finite_loss(step.step, reading)
 
 
 def non_finite_loss(step: int, reading: Reading) -> Incident:
@@ -53,29 +29,30 @@ def step_retried(step: int, ranks: list[int], world: int) -> Incident:
     )
 
 
-def step_skipped(step: int, attempt: Attempt, world: int, setting: Setting) -> Incident:
+def step_skipped(step: int, attempt: Attempt, world: int, fatal: bool, intact: bool, blow_up: int | None) -> Incident:
+    """`intact` is whether a scan found the weights finite, and `blow_up` the step of a spike that has lasted."""
     ranks, culprit = attempt.ranks, attempt.culprit
     outcome = (
         "so the update was withheld; the step changed no weight"
-        if setting.intact
+        if intact
         else "and neither are the weights: they were damaged earlier, or by something other than the optimizer's step"
     )
     lines, details = [f"gradients were not finite{_on(ranks, world)}, {outcome}."], culprit.details() if culprit else {}
-    innocent_rows = setting.blow_up is not None or not setting.intact
+    innocent_rows = blow_up is not None or not intact
     if culprit is not None:
         place = "the loss itself" if culprit.kind == "loss" else f"{culprit.kind} of {culprit.module}"
         sample = f': "{printable(culprit.samples[0])}"' if culprit.samples and not innocent_rows else "."
         lines.append(f"First non-finite value: {place}{f', rank {ranks[0]}' if world > 1 else ''}{sample}")
-    if setting.blow_up is not None:
-        lines.append(blow_up_advice(setting.blow_up))
-        details["spike_step"] = setting.blow_up
-    elif setting.intact:
+    if blow_up is not None:
+        lines.append(blow_up_advice(blow_up))
+        details["spike_step"] = blow_up
+    elif intact:
         if attempt.recurs:
             lines.append("It recurs on replay, so the cause is this batch, the model or the loss, not the hardware.")
         lines.append(
             "Inspect or remove the rows of this step. If skips keep coming, lower the learning rate or avoid fp16."
         )
-    severity: Severity | None = "error" if setting.fatal else None
+    severity: Severity | None = "error" if fatal else None
     found = finding("step_skipped", "\n".join(lines), severity=severity, step=step, ranks=ranks, **details)
     unknown = Blame(None, "the fault shows in no row of its own" if attempt.recurs else "the step was not replayed")
     return found if innocent_rows else ((culprit and culprit.blame) or unknown).added_to(found)

@@ -6,7 +6,7 @@ after the callbacks, which may have cleaned the gradients, or damaged them.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -94,9 +94,12 @@ class Stepper:
         self._attach_backward()  # only now have the checks started, and one may be added at any time
         return self.recorder.record(partial(self._splitter.micro_batch, call), args, kwargs)
 
-    def restore(self, skips: Skips, detector: Detector) -> None:
+    def restore(self, skips: Skips, detector_state: dict[str, Any] | None) -> None:
         """Goes on from a checkpoint."""
-        self.skips, self.detector, self._last_sound = skips, detector, self._context.steps_done - skips.in_a_row
+        self.skips, self._last_sound = skips, self._context.steps_done - skips.in_a_row
+        self.detector = Detector(self.detector.judge_loss)
+        if detector_state:
+            self.detector.restore(detector_state)
         self.recorder.spoil("the weights were rolled back in the middle of the step")
 
     def as_fault(self, incident: Incident, since: int | None = None) -> Fault:
@@ -247,8 +250,18 @@ class Stepper:
         if skipped:
             self.recorder.restore_buffers()
         if skipped or trend or loss is None or outcome == "healed":
-            intact = sound or not skipped or weights.scan_together(context) is None
-            setting = messages.Setting(context.config.on_non_finite == "raise", intact, self.detector.blow_up())
-            said = messages.about(self._result.step, attempt, setting)
-            context.journal.record_all([*([trend] if trend and not diverged else []), *said])
+            spikes = [trend] if trend and not diverged else []
+            context.journal.record_all([*spikes, *self._incidents(self._result.step, attempt)])
         return skipped
+
+    def _incidents(self, step: Step, attempt: Attempt) -> Iterator[Incident]:
+        context, number, world = self._context, step.step, self._context.ranks.world
+        if step.outcome == "healed":
+            yield messages.step_retried(number, attempt.ranks, world)
+        if step.outcome == "skipped" and attempt.gradients == "non_finite":
+            fatal, intact = context.config.on_non_finite == "raise", weights.scan_together(context) is None
+            yield messages.step_skipped(number, attempt, world, fatal, intact, self.detector.blow_up())
+        elif step.outcome == "skipped":
+            yield messages.spike_skipped(number, attempt.reading.norm, world)
+        elif step.loss is None and step.grad_norm is not None:
+            yield messages.non_finite_loss(number, attempt.reading)
