@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..step.metrics import FRAC_LOSS
+from ..upstream.calls import Argument
 from ..upstream.kinds import Trainer
 
 
@@ -19,15 +20,13 @@ class Best:
         self.share = share
         self._trainer = trainer
 
-    def on_evaluate(
-        self, call: Callable[..., Any], args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any
-    ) -> Any:
-        with self._bar_for(metrics):  # early stopping compares with the best score here
-            return call(args, state, control, metrics, **kwargs)
+    def on_evaluate(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._bar_for(Argument.EVALUATED.of(args, kwargs)):  # early stopping compares with the best score here
+            return call(*args, **kwargs)
 
-    def determine(self, call: Callable[..., bool], metrics: Any, *args: Any, **kwargs: Any) -> bool:
-        with self._bar_for(metrics):
-            is_best = call(metrics, *args, **kwargs)
+    def determine(self, call: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        with self._bar_for(metrics := Argument.CONTENDER.of(args, kwargs)):
+            is_best = call(*args, **kwargs)
         if is_best:
             self.share = self._share_of(metrics) or 0.0
         return is_best
@@ -36,12 +35,10 @@ class Best:
     def _bar_for(self, metrics: Mapping[str, float]) -> Iterator[None]:
         """Makes the best score unbeatable for an evaluation with a larger share, and no bar for one with a smaller."""
         state, share = self._trainer.state, self._share_of(metrics)
-        best = state.best_metric
-        if share is None or share == self.share or best is None or not math.isfinite(best):
-            yield
-            return
-        unbeatable = math.inf if self._trainer.args.greater_is_better else -math.inf
-        bar = state.best_metric = unbeatable if share > self.share else -unbeatable
+        best = bar = state.best_metric
+        if share is not None and share != self.share and best is not None and math.isfinite(best):
+            unbeatable = math.inf if self._trainer.args.greater_is_better else -math.inf
+            bar = state.best_metric = unbeatable if share > self.share else -unbeatable
         try:
             yield
         finally:

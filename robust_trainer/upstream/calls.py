@@ -27,6 +27,8 @@ class Argument(Enum):
     NUM_BATCHES = "get_batch_samples", "num_batches", 1
     RUNNING_LOSS = "_maybe_log_save_evaluate", "tr_loss", 0
     LOGS = "on_log", "logs", 3
+    EVALUATED = "on_evaluate", "metrics", 3
+    CONTENDER = "_determine_best_metric", "metrics", 0
     SCORED_ROWS = "_calculate_rewards", "inputs", 0
     COMPLETIONS = "_calculate_rewards", "completions", 2
     OUTPUT_DIR = "save_model", "output_dir", 0
