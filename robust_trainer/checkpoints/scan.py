@@ -57,12 +57,9 @@ class Baseline:
     in a trainable one. Callbacks rename and replace weights, so each is known both by its name and by its identity.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Mapping[str, torch.Tensor], found: Mapping[str, Count]) -> None:
+        self._names = {key: name for name, tensor in tensors.items() for key in (name, id(tensor))}
         self.counts: dict[str, Count] = {}
-        self._names: dict[int | str, str] = {}
-
-    def admit(self, tensors: Mapping[str, torch.Tensor], found: Mapping[str, Count]) -> None:
-        self._names |= {key: name for name, tensor in tensors.items() for key in (name, id(tensor))}
         for name in tensors.keys() & found.keys():
             self.counts[name] = found[name]._replace(nan=0) if tensors[name].requires_grad else found[name]
 

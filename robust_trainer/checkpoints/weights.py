@@ -27,8 +27,7 @@ def take_baseline(context: Context) -> None:
         everyones = (item for each in context.ranks.gather(counts) for item in each.items())
         counts = {name: Count(*(math.inf if each else 0 for each in count)) for name, count in everyones}
     context.memory.batches_tracked = trained.batches_tracked(context.trainer.model)
-    context.memory.baseline = Baseline()
-    context.memory.baseline.admit(tensors, counts)
+    context.memory.baseline = Baseline(tensors, counts)
 
 
 def scan_together(context: Context) -> Incident | None:

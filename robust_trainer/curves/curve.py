@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise, takewhile
 from math import isfinite, sqrt
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .log import Log, Row
 
-_T = TypeVar("_T")
+_Entry = TypeVar("_Entry", bound=tuple[Any, ...])
 _SURE = 3.5  # standard errors
 _HUGE = 1e100
 _LEAST_CHANGE = 0.02  # of a level
@@ -65,7 +65,7 @@ class Curve:
 
     def since(self, holds: Callable[[float], bool]) -> Curve:
         """The points at the end for which `holds` does."""
-        return Curve(tail(self.points, lambda point: holds(point.value)), self.noise)
+        return Curve(tail(self.points, holds), self.noise)
 
     def stretches(self, share: float, fewest: int) -> list[Curve]:
         """Consecutive parts of this share of the steps each, counted from the end."""
@@ -92,9 +92,9 @@ class Curve:
         return next((way for start in starts if (way := end.exceeds(start) - start.exceeds(end))), 0)
 
 
-def tail(items: list[_T], holds: Callable[[_T], bool]) -> list[_T]:
-    """The items at the end for which `holds` does."""
-    return list(takewhile(holds, reversed(items)))[::-1]
+def tail(entries: list[_Entry], holds: Callable[[Any], bool]) -> list[_Entry]:
+    """The entries at the end for whose value `holds` does. Each begins with a step and its value."""
+    return list(takewhile(lambda entry: holds(entry[1]), reversed(entries)))[::-1]
 
 
 def _covering(points: list[Point], steps: float, fewest: int) -> list[Point]:

@@ -120,14 +120,10 @@ def _diagnose(expected: _Stream, actual: _Stream) -> Difference:
     edges = np.append(0, np.cumsum(expected.lengths[rows]))
     tokens, prints = int(actual.lengths.sum()), expected.cut(edges)
     known = np.sort(prints)
-    last = (
-        [part["input_ids"][-1] for part in expected.parts(0, int(edges[1])) if len(part["input_ids"])]
-        if len(rows)
-        else []
-    )
-    if last and np.array_equal(expected.after(int(last[-1])), edges[1:]):
+    last = [int(token) for part in expected.parts(int(edges[-1]) - 1) for token in part["input_ids"]]
+    if last and np.array_equal(expected.after(last[0]), edges[1:]):
         # One token ends every document and stands nowhere else, so the packed stream can be read document by document.
-        cuts = np.unique(np.r_[0, actual.after(int(last[-1])), tokens])
+        cuts = np.unique(np.r_[0, actual.after(last[0]), tokens])
         found = actual.cut(cuts)
         missing, extra = surplus(known, np.sort(found)), surplus(np.sort(found), known)
         lost, duplicated = len(missing), int(np.count_nonzero(occurrences(known, extra)))

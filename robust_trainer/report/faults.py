@@ -4,7 +4,7 @@ Stock logs hide a NaN loss as 0.0, but fp16 also logs a non-finite norm for each
 a GRPO loss is 0.0 by design. So one bad row proves little. What does is that the run never came back.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from math import isfinite
 from statistics import median
 
@@ -40,7 +40,7 @@ def no_steps(log: Log) -> Iterator[Incident]:
 
 def dead_learning_rate(log: Log, rl: bool) -> Iterator[Incident]:
     rows = [(step, row) for step, row in log.rows.items() if "learning_rate" in row]
-    dead = _tail(rows, lambda row: abs(row["learning_rate"]) < _ZERO_RATE)
+    dead = tail(rows, lambda row: abs(row["learning_rate"]) < _ZERO_RATE)
     # A schedule is 0 at its first and last step, and stays put while a loss scaler overflows.
     idle = [step for step, row in dead if step not in (1, log.max_steps) and _finite(row, "grad_norm")]
     throughout = len(dead) == len(rows)
@@ -82,7 +82,7 @@ def guard_metrics(log: Log) -> Iterator[Incident]:
     """What a guarded run has counted, in case its incidents are not at hand."""
     rows, skips = log.training(), [(step, n) for step, n in log.series("skipped_steps") if 0 < n < 2**63]
     more = "\nThe run's incidents.jsonl names the cause: report on its output folder."
-    lost = _tail(rows, lambda row: row.get("frac_non_finite_loss") == row.get("frac_non_finite_grad") == 1)
+    lost = tail(rows, lambda row: row.get("frac_non_finite_loss") == row.get("frac_non_finite_grad") == 1)
     if skips and skips[-1][1] >= log.last_step:
         yield finding("skip_limit", f"every update was withheld.{more}", step=skips[-1][0])
     elif skips:
@@ -100,7 +100,7 @@ def guard_metrics(log: Log) -> Iterator[Incident]:
 
 def _dead_weights(rows: Rows, rl: bool) -> Incident | None:
     """The log ends in rows whose norm is non-finite, or whose loss is and which have no norm to prove it harmless."""
-    bad = _tail(rows, lambda row: not _finite(row, "grad_norm" if "grad_norm" in row else "loss"))
+    bad = tail(rows, lambda row: not _finite(row, "grad_norm" if "grad_norm" in row else "loss"))
     if not bad:
         return None
     (step, _), (end, last), good = bad[0], bad[-1], _step_before(rows, len(bad))
@@ -123,7 +123,7 @@ def _dead_weights(rows: Rows, rl: bool) -> Incident | None:
 
 def _vanished_loss(log: Log, rows: Rows) -> Incident | None:
     """The loss drops to exactly 0 for good, and the norm is missing (before transformers 4.38), 0 or stuck."""
-    zeros = _tail(rows, lambda row: row.get("loss") == 0)
+    zeros = tail(rows, lambda row: row.get("loss") == 0)
     norms = {row.get("grad_norm") for _, row in zeros}
     if len(zeros) < 2 or len(norms) > 1:
         return None
@@ -166,11 +166,6 @@ def _learnt(rows: Rows) -> bool:
     losses = [row["loss"] for _, row in rows if isfinite(row.get("loss", float("nan")))]
     quarter = len(losses) // 4
     return quarter >= 2 and 0 < median(losses[-quarter:]) < _LEARNT * median(losses[:quarter])
-
-
-def _tail(rows: Rows, holds: Callable[[Row], bool]) -> Rows:
-    """The rows at the end for which `holds` does."""
-    return tail(rows, lambda entry: holds(entry[1]))
 
 
 def _step_before(rows: Rows, last: int) -> int:

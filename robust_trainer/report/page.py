@@ -5,7 +5,7 @@ from base64 import b64encode
 from collections.abc import Sequence
 from io import BytesIO
 from math import isfinite
-from typing import Any, TypeVar
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import rc_context
@@ -21,7 +21,6 @@ from ..incidents import printable, shorten
 from . import text
 from .diagnosis import Diagnosis
 
-T = TypeVar("T")
 Points = list[tuple[int, float]]
 
 _MOST_POINTS, _MOST_MARKS, _MOST_PLOTS = 2000, 60, 40
@@ -140,8 +139,8 @@ def _mark(axes: Axes, diagnosis: Diagnosis) -> None:
             axes.axvspan(onset, found.first.step, color=color, alpha=0.13, linewidth=0)
 
 
-def _spaced(items: Sequence[T]) -> Sequence[T]:
-    return items[:: len(items) // _MOST_MARKS + 1]
+def _spaced(steps: list[int]) -> list[int]:
+    return steps[:: len(steps) // _MOST_MARKS + 1]
 
 
 def _evidence(value: object) -> str:

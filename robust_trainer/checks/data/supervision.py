@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from datasets import Dataset
 
@@ -46,11 +47,7 @@ class Supervision(Check):
         def conclude(now: list[Counts], earlier: list[Counts] | None = None) -> Iterator[Incident]:
             before = total(earlier or now, Counts)
             if before.rows and not total(now, Counts).predicted_tokens:
-                found = (
-                    _cut(before, uncut.max_length, emptied)
-                    if uncut and before.predicted_tokens
-                    else _masked(before, emptied)
-                )
+                found = _no_labels(before, uncut, emptied)
                 yield found if expected.certain or emptied else replace(found, severity="warning")
 
         readers = [BlockReader(dataset, columns, as_trained)]
@@ -63,30 +60,22 @@ class Supervision(Check):
         )
 
 
-def _cut(before: Counts, limit: int | None, emptied: bool) -> Incident:
-    enough, dropped = length_that_keeps(before.lengths, 0.99), ", and all the rows were dropped" * emptied
-    return finding(
-        "no_supervised_tokens",
-        f"{TRAINING_SET} has no label to learn from: in each of its {before.rows:,} rows the prompt, or other masked "
-        f"text, fills max_length={limit}, so every supervised token was cut off{dropped}.\n"
-        f"max_length={enough} would keep 99% of the rows whole.",
-        cause="truncation",
-        rows=before.rows,
-        emptied=emptied,
-        max_length=limit,
-        suggested_max_length=enough,
-    )
-
-
-def _masked(counts: Counts, emptied: bool) -> Incident:
-    only_first = "only first tokens are labelled, and nothing predicts those"
-    return finding(
-        "no_supervised_tokens",
-        f"{TRAINING_SET} has no label to learn from: in its {counts.rows:,} rows, "
-        f"{only_first if counts.supervised_tokens else 'every token is masked'}.\n"
-        "A label of -100, or a 0 in completion_mask or assistant_masks, takes a token out of the loss. "
-        "Check the code that builds them, and that the texts are not empty.",
-        cause="masked",
-        rows=counts.rows,
-        emptied=emptied,
-    )
+def _no_labels(before: Counts, uncut: Preparation | None, emptied: bool) -> Incident:
+    """`before` counts the rows of `uncut` where those are known, and else the rows as they are trained on."""
+    details: dict[str, Any] = {"cause": "masked", "rows": before.rows, "emptied": emptied}
+    if uncut and before.predicted_tokens:
+        enough, dropped = length_that_keeps(before.lengths, 0.99), ", and all the rows were dropped" * emptied
+        why = (
+            f"in each of its {before.rows:,} rows the prompt, or other masked text, fills "
+            f"max_length={uncut.max_length}, so every supervised token was cut off{dropped}.\n"
+            f"max_length={enough} would keep 99% of the rows whole."
+        )
+        details |= {"cause": "truncation", "max_length": uncut.max_length, "suggested_max_length": enough}
+    else:
+        only_first = "only first tokens are labelled, and nothing predicts those"
+        why = (
+            f"in its {before.rows:,} rows, {only_first if before.supervised_tokens else 'every token is masked'}.\n"
+            "A label of -100, or a 0 in completion_mask or assistant_masks, takes a token out of the loss. "
+            "Check the code that builds them, and that the texts are not empty."
+        )
+    return finding("no_supervised_tokens", f"{TRAINING_SET} has no label to learn from: {why}", **details)
