@@ -138,7 +138,7 @@ class Keeper:
             detector=self._stepper.detector.state(),
             optimizer_finite=weights.optimizer_is_finite(context),
             failing=self._trouble(),
-            own_loader=saving.has_own_loader(context.trainer),
+            own_loader=saving.has_own_reader(context.trainer),
             all_ranks=self._saves_together or self._on_schedule,
             saved_at=time.time(),
             inexact=self._inexact,

@@ -32,7 +32,7 @@ def examine(context: Context, checkpoint: Path, must_be_good: bool = False) -> t
 
     found = good.contents(checkpoint, thorough=True, wanted=is_mine)
     record, own = found.record, found.objection() if must_be_good else found.defect()
-    if own and saving.has_own_loader(context.trainer) and not must_be_good and not found.changed:
+    if own and saving.has_own_reader(context.trainer) and not must_be_good and not found.changed:
         own = layout.unfinished(checkpoint)
     if not own and record.all_ranks:
         own = layout.rank_defect(checkpoint, rank, world)
@@ -113,7 +113,7 @@ def _first_usable(context: Context, candidates: list[Path]) -> tuple[Path | None
 
 
 def _named(context: Context, named: Path, candidates: list[Path]) -> Origin:
-    if context.ranks.any(saving.has_own_loader(context.trainer) and not named.exists()):  # it may fetch the folder
+    if context.ranks.any(saving.has_own_reader(context.trainer) and not named.exists()):  # it may fetch the folder
         return Origin(named)
     reason, changed = examine(context, named)
     if reason is None:

@@ -18,7 +18,7 @@ _MOMENTA = ("exp_avg", "momentum_buffer")  # an infinity elsewhere in an optimiz
 
 def flaw(context: Context, files: Iterable[Path], known_finite: Collection[Path] = ()) -> str | None:
     """Why training cannot go on from these files, or `None`. Those that are `known_finite` are opened, but not read."""
-    model, own_loader = context.trainer.model, saving.has_own_loader(context.trainer)
+    model, own_loader = context.trainer.model, saving.has_own_reader(context.trainer)
     live = {} if model is None else named_weights(model)  # a search lets go of its model between trials
     live |= {saved_adapter_name(name, model): each for name, each in live.items()}
     packed = set() if model is None else packed_weights(model)

@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 
 from ..incidents import Incident, finding
-from .values import number
+from .values import finite
 
 _RECENT_STEPS = 24
 _RANGE_SIZE = 96
@@ -143,13 +143,13 @@ class _Series:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        values, size = list(map(number, state["values"])), int(number(state["range"]))
+        values, size = list(map(finite, state["values"])), int(finite(state["range"]))
         if (size and not 0 < size <= len(values) - self.fewest_recent) or not all(values):
             raise ValueError("the detector's history does not add up")
-        self.points = deque(zip(map(int, map(number, state["steps"])), values, strict=True))
+        self.points = deque(zip(map(int, map(finite, state["steps"])), values, strict=True))
         self.range, self.recent = sorted(values[:size]), sorted(values[size:])
-        self.opening, self.highest = number(state["opening"]), number(state["highest"])
-        self.lowest = (number(state["lowest"][0]), int(number(state["lowest"][1]))) if state["lowest"] else None
+        self.opening, self.highest = finite(state["opening"]), finite(state["highest"])
+        self.lowest = (finite(state["lowest"][0]), int(finite(state["lowest"][1]))) if state["lowest"] else None
 
     def blown_since(self, factor: float, offset: float) -> int | None:
         """The step from which on every value has been far above the median of the older half."""
@@ -243,7 +243,7 @@ class Detector:
         """Raises an exception for a state that `state` cannot have returned."""
         self._norm.restore(state["grad_norm"])
         self._loss.restore(state["loss"])
-        self._burst = int(number(state["burst"]))
+        self._burst = int(finite(state["burst"]))
         self._excursion = self._checked(state["out"]) if state["out"] else None
         self._unhealed = list(map(self._checked, state.get("unhealed", [state["out"]] if state["out"] else [])))
         self.outlier = 0 < self._burst <= _LONGEST_BURST
@@ -251,7 +251,7 @@ class Detector:
     def _checked(self, excursion: dict[str, Any]) -> dict[str, Any]:
         if not self._series(excursion).range:
             raise ValueError("the detector's divergence has no history")
-        return {"signal": excursion["signal"]} | {key: number(excursion[key]) for key in ("usual", "value", "step")}
+        return {"signal": excursion["signal"]} | {key: finite(excursion[key]) for key in ("usual", "value", "step")}
 
     def _series(self, excursion: dict[str, Any]) -> _Series:
         return {"loss": self._loss, "grad_norm": self._norm}[excursion["signal"]]

@@ -9,7 +9,7 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from ..incidents import Incident, finding
-from .values import number
+from .values import finite
 
 # A reward that succeeds one time in ten gives signal to a tenth of the groups even if success depends on the prompt
 # alone. A hundred such groups in a row are all silent with a chance of 3 in 100,000.
@@ -120,9 +120,9 @@ class RolloutHealth:
         return {"silence": asdict(self._silence), "cuts": asdict(self._cuts), "completions": self._completions}
 
     def restore(self, state: dict[str, Any]) -> None:
-        silence, cuts = ({key: number(value) for key, value in state[name].items()} for name in ("silence", "cuts"))
+        silence, cuts = ({key: finite(value) for key, value in state[name].items()} for name in ("silence", "cuts"))
         self._silence, self._cuts = _Balance(**silence), _Balance(**cuts)
-        self._completions = number(state["completions"])
+        self._completions = finite(state["completions"])
 
     def _truncation(self, step: int, since: int | None, cut: float, finished: float) -> Incident:
         share, limit = cut / (cut + finished), self.max_completion_length

@@ -4,7 +4,7 @@ from math import isfinite
 from typing import Any
 
 
-def number(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """`value` itself. Raises `ValueError` unless it is a finite number."""
     if not isinstance(value, int | float) or not isfinite(value):
         raise ValueError(f"{value!r:.40} stands where a finite number belongs")

@@ -71,7 +71,7 @@ def supervised(block: Block) -> Array:
     return flags
 
 
-def count(block: Block, eos_token_id: int | None = None, limit: int | None = None) -> Counts:
+def count_tokens(block: Block, eos_token_id: int | None = None, limit: int | None = None) -> Counts:
     """The counts of a block that holds the labels and masks that apply, and `seq_lengths` if that does."""
     ids, flags = block.ids, supervised(block)
     edges = np.append(0, np.cumsum(marked(block).lengths)) if "seq_lengths" in block.columns else ids.offsets

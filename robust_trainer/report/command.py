@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         name = error.filename or args.path
         return _refuse(f"cannot use {name}: {error.strerror}. Check the path and its permissions.")
-    report = text.as_json(diagnosis) if args.json else text.terminal(diagnosis)
+    report = text.json_report(diagnosis) if args.json else text.terminal(diagnosis)
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(report.encode(encoding, "backslashreplace").decode(encoding), flush=True)

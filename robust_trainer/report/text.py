@@ -118,7 +118,7 @@ def terminal(diagnosis: Diagnosis) -> str:
     return "\n".join([*out, "", choice, *(f"  {reason}" for reason in reasons), *notes(diagnosis)])
 
 
-def as_json(diagnosis: Diagnosis) -> str:
+def json_report(diagnosis: Diagnosis) -> str:
     run = diagnosis.run
     report = {
         "format_version": _FORMAT,

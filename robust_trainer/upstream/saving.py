@@ -23,7 +23,7 @@ def run_dir(trainer: Trainer, trial: Any) -> Path:
     return Path(trainer._get_output_dir(trial=trial))
 
 
-def has_own_loader(trainer: Trainer) -> bool:
+def has_own_reader(trainer: Trainer) -> bool:
     """Whether a user's code reads checkpoints, which may then have any format."""
     return authors.overrides(trainer, "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state")
 

@@ -8,7 +8,7 @@ import numpy as np
 from datasets import Dataset
 
 from ...data import origins, packing
-from ...data.counts import TOLERATED_LOSS, Counts, count, count_targets, length_that_keeps, total
+from ...data.counts import TOLERATED_LOSS, Counts, count_targets, count_tokens, length_that_keeps, total
 from ...data.expectations import Expectations, datasets_of, expectations, if_used, is_stored, is_stream, is_used
 from ...data.table import Table
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, finding
@@ -89,7 +89,7 @@ def _readers(
     if column and has_targets and (not is_sft(run.trainer) or "input_ids" not in table.types):
         yield BlockReader(record.prepared, [column], partial(count_targets, column=column), [column])
         return
-    columns, read = ("labels", *masks), partial(count, eos_token_id=eos_token_id)
+    columns, read = ("labels", *masks), partial(count_tokens, eos_token_id=eos_token_id)
     as_trained = (*columns, "seq_lengths") if record.strategy == "bfd" else columns
     yield BlockReader(record.prepared, as_trained, lambda block: read(block.cut(expected.cut)))
     if record.source is not None:

@@ -7,7 +7,7 @@ from typing import Any
 from datasets import Dataset
 
 from ...data import origins
-from ...data.counts import Counts, count, length_that_keeps, total
+from ...data.counts import Counts, count_tokens, length_that_keeps, total
 from ...data.expectations import expectations, is_stored
 from ...data.table import MASKS, Block, Table
 from ...incidents import TRAINING_SET, Incident, defaults, finding
@@ -39,7 +39,7 @@ class Supervision(Check):
             return
 
         def as_trained(block: Block) -> Counts:
-            return count(block.cut(expected.cut))
+            return count_tokens(block.cut(expected.cut))
 
         if not emptied and as_trained(table.block(columns, range(min(len(table), _FIRST_ROWS)))).predicted_tokens:
             return
@@ -51,7 +51,8 @@ class Supervision(Check):
                 yield found if expected.certain or emptied else replace(found, severity="warning")
 
         readers = [BlockReader(dataset, columns, as_trained)]
-        readers += [BlockReader(uncut.source, ("labels", *collation.loss_masks(run.trainer)), count)] if uncut else []
+        if uncut:
+            readers.append(BlockReader(uncut.source, ("labels", *collation.loss_masks(run.trainer)), count_tokens))
         yield Survey(
             f"{self.name} of {TRAINING_SET}",
             arrow.identity(dataset, columns, expected.certain, expected.cut),

@@ -12,7 +12,7 @@ class Resumability(Check):
     codes = defaults("resume_incomplete")
 
     def before_training(self, run: Run) -> Iterator[Incident]:
-        if run.args.save_strategy == "no" or run.resumed or saving.has_own_loader(run.trainer):
+        if run.args.save_strategy == "no" or run.resumed or saving.has_own_reader(run.trainer):
             return
         if names := language_model.prompt_encoder_weights(run.model):
             message = (
