@@ -39,8 +39,11 @@ class _Batch:
         if not self._entries:
             return self._inputs
         inputs = copy.copy(self._inputs)
-        inputs.clear()
-        inputs.update(self._entries)
+        if isinstance(inputs, UserDict):
+            inputs.data = dict(self._entries)
+        else:
+            inputs.clear()
+            inputs.update(self._entries)
         return inputs
 
     def intact(self) -> bool:
