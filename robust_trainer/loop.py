@@ -17,7 +17,7 @@ from .checkpoints.resume import Origin
 from .checks.base import Resumed
 from .checks.data.steps import asks_for_steps
 from .context import Context
-from .hardware.nan_safe import NanSafeBuckets
+from .hardware import nan_safe
 from .incidents import KNOWN_CODES, Incident, TrainingFault, check_skipped, finding
 from .step import messages
 from .step.feed import Feed, NoSteps
@@ -55,10 +55,9 @@ class Loop:
         self._feed = Feed(context, resumed=origin.checkpoint is not None)
         self._resumed = Resumed(origin.checkpoint, None, None, origin.record.inexact) if origin.checkpoint else None
         self._filter, self._is_rl = NanFilter(context.trainer), is_rl(context.trainer)
-        self._buckets: NanSafeBuckets | None = None
         self._train_loss: float | None = None
         self._batches_of_all = 0
-        self._begun = self._judged = self._had_finished = False
+        self._is_nan_safe = self._begun = self._judged = self._had_finished = False
         self._had_a_batch = self._had_a_step = self._in_step_end = False
 
     def run(self, upstream_loop: Callable[[], TrainOutput]) -> TrainOutput:
@@ -70,7 +69,8 @@ class Loop:
             seams.around(Seam.LOAD_OPTIMIZER, self._load_optimizer)
             seams.around(Seam.ON_TRAIN_BEGIN, self._begin)
             if context.config.nan_safe_allreduce and context.ranks.world > 1 and context.allows(engines.NAN_SAFE):
-                self._buckets = NanSafeBuckets(seams)
+                nan_safe.attach(seams)
+                self._is_nan_safe = True
             try:
                 output = upstream_loop()
                 self._checks.exchange()
@@ -209,7 +209,7 @@ class Loop:
             self._had_a_batch = True
             self._judge()
             context.memory.release()
-            if self._buckets and (obstacle := self._buckets.complete(Argument.MODEL.of(args, kwargs))):
+            if self._is_nan_safe and (obstacle := nan_safe.complete(Argument.MODEL.of(args, kwargs))):
                 context.journal.record(check_skipped(engines.NAN_SAFE, obstacle))
         self._checks.call("on_batch", context.steps_done + 1, progress.batch)
         if context.ranks.world > 1 and "malformed_row" in context.journal.history.warnings:

@@ -46,19 +46,15 @@ class RowRules:
             yield flaw._replace(rows=block.numbered(flaw.rows), provable=provable)
 
     def _shapes(self, block: Block) -> Iterator[Flaw]:
-        tokens = block.ids.lengths
+        tokens, labels_are_tokens = block.ids.lengths, self.expected.causal and self.expected.upstream_loss
         for name, column in block.columns.items():
-            if name not in self.reaching or (name == "labels" and not self._labels_are_tokens):
+            if name not in self.reaching or (name == "labels" and not labels_are_tokens):
                 continue
             if len(column.holes):
                 yield _flaw(name, "none", column.holes, "is None, or holds None", "Fill it in, or filter the row out.")
             elif name in PER_TOKEN and len(rows := np.flatnonzero(column.lengths != tokens)):
                 problem = f"has {column.lengths[rows[0]]} values for {tokens[rows[0]]} tokens"
                 yield _flaw(name, "length", rows, problem, _ALIGN)
-
-    @property
-    def _labels_are_tokens(self) -> bool:
-        return self.expected.causal and self.expected.upstream_loss
 
     def _ranges(self, block: Block) -> Iterator[Flaw]:
         expected, labels = self.expected, block.columns.get("labels")
