@@ -104,7 +104,7 @@ def test_a_rank_that_checked_earlier_spares_the_others():
         "checks.data.rows.expectations",
         "data.table.Table.blocks",
         "data.counts.Counts.summary",
-        "checks.data.preparation.count",
+        "checks.data.preparation.count_tokens",
     ],
 )
 def test_a_check_that_fails_steps_aside_and_adds_no_collective(broken, monkeypatch):
