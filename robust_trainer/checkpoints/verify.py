@@ -84,7 +84,7 @@ def _complete_model(model: nn.Module, files: list[Path]) -> list[str]:
     stored = {plain_name(name): read for file in files for name, read in readers(file)}
     named = {name: stored.pop(name) for name in live if name in stored}
     # `save_pretrained` converts some weights, such as fused experts, and upstream's loader does not convert them back.
-    for name, read in chain(named.items(), loading.as_loaded(model, stored, live)):
+    for name, read in chain(named.items(), loading.as_loaded(model, stored, live) if stored else ()):
         if _has_arrived(live, name, saved := read()):
             continue
         if name in live and live[name].shape == saved.shape and not live[name].is_meta:
