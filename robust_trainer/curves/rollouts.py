@@ -28,9 +28,9 @@ class Rollout(NamedTuple):
     """The counts of one generation of GRPO or RLOO, over all ranks. `truncated` is `None` where TRL does not tell."""
 
     groups: int
-    groups_with_signal: float
+    groups_with_signal: float  # those whose rewards differ
     completions: int
-    truncated: float | None
+    truncated: float | None  # those that hit the length limit
 
 
 @dataclass

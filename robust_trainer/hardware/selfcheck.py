@@ -7,7 +7,6 @@ repeats each computation to catch faults that come and go. Neither touches a glo
 
 import math
 import socket
-from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -58,7 +57,7 @@ def quick_check(device: torch.device, rank: int = 0, *, seed: int = 0) -> list[I
     failures = []
     for operation, size in product(PROBES, (64, 1024)):
         probe = PROBES[operation](np.random.default_rng(seed), torch.float32, size, 16)
-        if (worst := max(max(_deviations(probe, device)) for _ in range(2))).error > GROSS_ERROR:
+        if (worst := max(_deviation(probe, device) for _ in range(2))).error > GROSS_ERROR:
             failures.append((operation, size, worst))
     return [_mismatch(failures, device, rank)] if failures else []
 
@@ -71,18 +70,21 @@ def full_check(
     for size in BATCH_SIZES:
         probe = PROBES[operation](np.random.default_rng(seed), dtype, size, 128)
         limit = tolerance(operation, device, dtype, probe.terms)
-        runs = [max(_deviations(probe, device)) for _ in range(repeats)]
+        runs = [_deviation(probe, device) for _ in range(repeats)]
         measurements.append(Measurement(size, limit, sum(run.error > limit for run in runs), max(runs)))
     return measurements
 
 
-def _deviations(probe: Probe, device: torch.device) -> Iterator[Deviation]:
-    """Runs the probe once. Gives a deviation for its value, and one for each gradient."""
+def _deviation(probe: Probe, device: torch.device) -> Deviation:
+    """The worst in one run of the probe, over its value and its gradients."""
+    deviations = []
     for position, (result, reference) in enumerate(zip(probe.run(device), probe.expected, strict=True)):
         worst = np.abs(result - reference).argmax()  # a NaN wins
         found, expected = float(result.flat[worst]), float(reference.flat[worst])
         error = abs(found - expected) / max(float(np.abs(reference).max()), 1.0)
-        yield Deviation(math.inf if math.isnan(error) else error, "gradient" if position else "value", found, expected)
+        quantity = "gradient" if position else "value"
+        deviations.append(Deviation(math.inf if math.isnan(error) else error, quantity, found, expected))
+    return max(deviations)
 
 
 def _mismatch(failures: list[tuple[str, int, Deviation]], device: torch.device, rank: int) -> Incident:
