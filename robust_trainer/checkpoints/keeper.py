@@ -142,6 +142,8 @@ class Keeper:
             all_ranks=self._saves_together or self._on_schedule,
             saved_at=time.time(),
             inexact=self._inexact,
+            severity=dict(context.config.severity),
+            strict=context.config.strict,
         ).with_states(context.checks.states())
 
     def _save(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -42,6 +42,8 @@ class Record:
     files: dict[str, Digest] = field(default_factory=dict)
     saved_at: float = 0.0
     inexact: str = ""
+    severity: dict[str, str] = field(default_factory=dict)
+    strict: bool = False
 
     def states(self, rank: int = 0) -> dict[str, Any]:
         """The states of a rank's checks, by their names."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..checkpoints.record import STATE_FILE
+from ..checkpoints.record import STATE_FILE, Record, record_in
 from ..curves.log import Log, count
-from ..incidents import INCIDENTS_FILE, Incident
+from ..incidents import INCIDENTS_FILE, SEVERITIES, Incident
 from ..survival.status import LOG_FILE, STATUS_FILE, Status
 from ..upstream import layout
 from ..upstream.layout import TRAINER_STATE
@@ -34,6 +34,22 @@ class RunFiles:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     status: Status | None = None
+
+    @property
+    def severity(self) -> dict[str, str]:
+        """The run's own `GuardConfig.severity`."""
+        levels = ("ignore", *SEVERITIES)
+        return {code: level for code, level in self._settings().severity.items() if level in levels}
+
+    @property
+    def strict(self) -> bool:
+        """The run's own `GuardConfig.strict`."""
+        return self._settings().strict
+
+    def _settings(self) -> Status | Record:
+        if self.status is not None:
+            return self.status
+        return record_in(self.checkpoints[0].path) if self.checkpoints else Record()
 
 
 def load(path: Path) -> RunFiles:

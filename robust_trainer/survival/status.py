@@ -44,6 +44,8 @@ class Status:
     pid: int = field(default_factory=os.getpid)
     began: float = field(default_factory=time.time)
     heartbeat: float = 0.0
+    severity: dict[str, str] = field(default_factory=dict)
+    strict: bool = False
 
     def write(self, folder: Path) -> None:
         """A reader sees the old file or the new one. A full disk must not end the run."""
@@ -61,6 +63,7 @@ class Status:
         stored = layout.read_json(folder / STATUS_FILE)
         if not isinstance(stored, dict) or stored.get("format_version") != STATUS_FORMAT:
             raise ValueError(f"it is not in format {STATUS_FORMAT}; if a newer release wrote it, upgrade")
+        stored = {"severity": {}, "strict": False} | stored  # 0.2.0 did not write them
         status = cls(**{each.name: stored.get(each.name) for each in fields(cls)})  # type: ignore[arg-type]
         for name, default in asdict(cls()).items():
             value, kind = getattr(status, name), int | float if type(default) is float else type(default)

@@ -30,7 +30,13 @@ class Vigil:
         self.rescued = deaths.NOT_BEGUN
         self.crash: Incident | None = None
         history = context.journal.history
-        self._status = Status(history.run, history.attempt, world_size=context.ranks.world)
+        self._status = Status(
+            run=history.run,
+            attempt=history.attempt,
+            world_size=context.ranks.world,
+            severity=dict(context.config.severity),
+            strict=context.config.strict,
+        )
         self._log: LogCopy | None = None
         self._stalls, self._lock, self._closing = Stalls(context), threading.RLock(), False
         if self._is_main:
