@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
+from typing import cast
 
 from ..checkpoints import good
+from ..config import GuardConfig
 from ..curves import progress
 from ..curves.divergence import blow_up_advice
 from ..curves.evaluations import wrong_best
@@ -11,7 +14,7 @@ from ..curves.facts import Facts
 from ..curves.log import Log, count
 from ..curves.verdicts import verdicts
 from ..incidents import SEVERITIES, Code, Incident, finding
-from ..journal import KEPT
+from ..journal import KEPT, graded
 from ..survival.status import State
 from . import endings, faults, trends
 from .guilty import Guilty, guilty_rows
@@ -77,6 +80,7 @@ def diagnose(run: RunFiles) -> Diagnosis:
             break
         passed_over.append((checkpoint.path, reason))
 
+    incidents = _regraded(incidents, run)  # only now, since a silenced code makes no checkpoint sound
     summary = [each for each in incidents if each.is_a("data_summary") and each.severity == "info"]
     findings = _grouped([each for each in incidents if each not in summary])
     guarded, changes = bool(run.incidents or run.status) or run.log.is_guarded(), progress.changes(run.log)
@@ -92,6 +96,27 @@ def _recorded(run: RunFiles, incidents: list[Incident]) -> list[Incident]:
         else each
         for each in distinct.values()
     ]
+
+
+def _regraded(incidents: list[Incident], run: RunFiles) -> list[Incident]:
+    """The incidents at the severities that the run chose, without those that it ignores.
+
+    A recorded incident has been graded before, and may have been lowered since for a reason. So it is only lowered
+    further, as when a resumed run silences a code that its first attempt warned of.
+    """
+    # A real GuardConfig would also read, and might refuse, the environment of whoever runs the report.
+    config = cast(GuardConfig, SimpleNamespace(severity=run.severity, strict=run.strict))
+    recorded = {(each.code, each.step) for each in run.incidents}
+    kept = []
+    for incident in incidents:
+        chosen = graded(incident, config)
+        if chosen is None:
+            continue
+        severity = chosen.severity
+        if (incident.code, incident.step) in recorded:
+            severity = min(severity, incident.severity, key=SEVERITIES.index)
+        kept.append(replace(incident, severity=severity))
+    return kept
 
 
 def _inferred(run: RunFiles, rl: bool) -> list[Incident]:
