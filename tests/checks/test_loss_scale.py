@@ -116,6 +116,38 @@ def test_a_model_of_upstreams_is_named_only_where_its_loss_really_grows():
     assert verdicts(parts) == [("warning", factor)] * (factor > 1)
 
 
+class Gather(torch.autograd.Function):
+    """Named as the function with which DataParallel joins its devices' outputs."""
+
+    forward = staticmethod(lambda ctx, *losses: torch.stack(losses))
+    backward = staticmethod(lambda ctx, gradient: tuple(gradient.unbind()))
+
+
+def on_two_devices(self, **batch):
+    """Stands for DataParallel's forward pass on two GPUs."""
+    halves = [
+        self.module(**{key: each.chunk(2)[half] if torch.is_tensor(each) else each for key, each in batch.items()})
+        for half in (0, 1)
+    ]
+    loss = Gather.apply(*(each.loss for each in halves))
+    return type(halves[0])(loss=loss, logits=torch.cat([each.logits for each in halves]))
+
+
+@pytest.mark.parametrize("averages_tokens", [False, True])
+@pytest.mark.parametrize("takes_count", [False, True])
+def test_under_data_parallel_the_check_steps_aside(monkeypatch, takes_count, averages_tokens):
+    monkeypatch.setattr(torch.nn.DataParallel, "forward", on_two_devices)
+    settings = {"gradient_accumulation_steps": 4, "average_tokens_across_devices": averages_tokens}
+    trainer = kit.make(data=rows(True), max_steps=2, per_device_train_batch_size=2, **settings)
+    trainer.model_accepts_loss_kwargs = takes_count
+    trainer.args._n_gpu = 2
+    trainer._train_batch_size = 4
+    trainer.train()
+    assert logged(trainer, "loss")[0] == pytest.approx(4.2, rel=0.1)  # a uniform guess, so the scale is right
+    assert kit.alarms(trainer) == []
+    assert any("DataParallel" in each.message for each in kit.incidents(trainer, "check_skipped"))
+
+
 def test_the_loss_is_never_computed_again():
     calls = []
     split(4, **by_override(lambda *given: calls.append(torch.rand(())) or LOSSES["a mean"][0](*given)))

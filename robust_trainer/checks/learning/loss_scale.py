@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...data.table import IGNORED
-from ...incidents import Incident, defaults, finding
+from ...incidents import Incident, check_skipped, defaults, finding
 from ...upstream import authors, collation, language_model, training_loop
 from ...upstream.autograd import LossGraph, Term
 from ...upstream.seams import Seams
@@ -38,11 +38,16 @@ class LossScale(Check):
     name = "The check of the loss's scale"
     codes = defaults("loss_misscaled")
 
-    def on_start(self, run: Run, seams: Seams) -> None:
+    def on_start(self, run: Run, seams: Seams) -> list[Incident]:
         self.follows_steps = run.args.gradient_accumulation_steps > 1 or training_loop.loss_multiplier(run.trainer) > 1
         self._losses: list[_Loss] = []
         self._labels: Any = None
         self._batches = 0
+        if self.follows_steps and run.args.n_gpu > 1:
+            # The graph then ends in a mean over the devices' losses, which does not show how each was scaled.
+            self.follows_steps = False
+            return [check_skipped(self.name, "DataParallel gathers a loss from each device")]
+        return []
 
     def on_batch(self, run: Run, batch: Any) -> None:
         self._labels = batch.get("labels") if isinstance(batch, Mapping) else None
