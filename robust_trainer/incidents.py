@@ -1,5 +1,8 @@
 """What a guard reports. Every part of the package shares this vocabulary, so it imports no torch."""
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -78,6 +81,8 @@ TRAINING_SET = "the training set"  # as messages and `details["dataset"]` name i
 NAMED = 20  # how many names a list in `details` holds at most
 INCIDENTS_FILE = "incidents.jsonl"
 INCIDENTS_FORMAT = 1
+_LONGEST_REASON = 300
+_LONGEST_TRACEBACK = 4000
 
 # Stock raises ValueError for these mistakes, and scripts may catch it.
 _VALUE_ERRORS: tuple[Code, ...] = ("no_training_steps", "no_supervised_tokens", "malformed_row", "checkpoint_unusable")
@@ -125,6 +130,24 @@ class SetupFault(TrainingFault, ValueError):
     """A `TrainingFault` for a mistake that stock answers with `ValueError`."""
 
 
+class CannotCheck(Exception):
+    """Raised by a check that steps aside by design. Its text is the reason, and must not quote the dataset."""
+
+
+@contextmanager
+def step_aside_on_error(reason: str) -> Iterator[None]:
+    """Turns any exception of the block into `CannotCheck`.
+
+    It belongs around code that is not ours and may refuse a probe, such as a user's collator or model.
+    """
+    try:
+        yield
+    except CannotCheck:
+        raise
+    except Exception as error:
+        raise CannotCheck(reason) from error
+
+
 def manual_entry(code: str) -> list[str]:
     """The line that leads from a message to the manual. A code of a user's check has none."""
     return [f"In the manual: docs/incidents.md#{code}"] if code in DEFAULT_SEVERITY else []
@@ -145,11 +168,61 @@ def defaults(*codes: Code) -> dict[str, Severity]:
     return {code: DEFAULT_SEVERITY[code] for code in codes}
 
 
-def check_skipped(check: str, reason: object) -> Incident:
-    """Says that `check` stepped aside. `reason` is a phrase, or the exception that stopped it."""
-    why = f"{type(reason).__name__}: {reason}" if isinstance(reason, BaseException) else str(reason)
-    why = shorten(printable(why), 300)
-    return finding("check_skipped", f"{check} did not run: {why.rstrip('.')}.", check=check, reason=why)
+def check_skipped(check: str, reason: object, *, user_check: bool = False) -> Incident:
+    """Says that `check` did not run. `reason` is a phrase, or the exception that stopped it.
+
+    A phrase, a `CannotCheck` or a limit of the machine means that the check stepped aside, which is `info`. Any other
+    exception means that it is broken, which is a warning. `user_check` holds for a check that the user added.
+    """
+    if not isinstance(reason, BaseException):
+        return _stepped_aside(check, shorten(printable(str(reason)), _LONGEST_REASON))
+    if isinstance(reason, CannotCheck):
+        if reason.__cause__ is None:
+            return _stepped_aside(check, str(reason))
+        exception = exception_line(reason.__cause__)
+        return _stepped_aside(check, f"{reason} ({exception})", exception=exception)
+    if isinstance(reason, OSError) or (_is_limit_of_device(reason) and not user_check):
+        return _stepped_aside(check, exception_line(reason), exception=exception_line(reason))
+    return broken_check(check, reason, user_check)
+
+
+def _stepped_aside(check: str, reason: str, **details: Any) -> Incident:
+    ending = "" if reason.endswith(".") else "."
+    message = f"{check} did not run: {reason}{ending}"
+    return finding("check_skipped", message, check=check, reason=reason, broken=False, **details)
+
+
+def _is_limit_of_device(error: BaseException) -> bool:
+    """Whether an operation or memory was lacking. torch raises a plain `RuntimeError` for either on some devices."""
+    if isinstance(error, NotImplementedError | MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    phrases = ("out of memory", "can't allocate memory", "not implemented for")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+
+def broken_check(check: str, error: BaseException, user_check: bool) -> Incident:
+    """The `check_skipped` of a check that raised an exception which it does not expect."""
+    exception = exception_line(error)
+    if user_check:
+        remedy = f"Mend the check. Its traceback is in {INCIDENTS_FILE}."
+    else:
+        remedy = f"Do not count on it in this run. Please report this, with the traceback from {INCIDENTS_FILE}."
+    return finding(
+        "check_skipped",
+        f"{check} broke, and did not run: {exception}\n{remedy}",
+        severity="warning",
+        check=check,
+        reason=exception,
+        broken=True,
+        user_check=user_check,
+        exception=exception,
+        traceback="".join(traceback.format_exception(error, limit=-12))[:_LONGEST_TRACEBACK],
+    )
+
+
+def exception_line(error: BaseException) -> str:
+    """The type and the text of an exception, on one line."""
+    return shorten(printable(f"{type(error).__name__}: {error}"), _LONGEST_REASON)
 
 
 def listed(names: list[str]) -> str:

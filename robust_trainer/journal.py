@@ -56,11 +56,18 @@ class History:
 
 def graded(incident: Incident, config: GuardConfig) -> Incident | None:
     """The incident at the severity that the user chose for its code; `None` if it is ignored."""
-    promoted = config.strict and incident.severity == "warning" and not incident.is_a(*_RECOVERIES)
+    promoted = config.strict and incident.severity == "warning" and not _is_spared_by_strict(incident)
     level = config.severity.get(incident.code, "error" if promoted else incident.severity)
     if level == "ignore":
         return None
     return replace(incident, severity=cast(Severity, level), details=as_json(incident.details))
+
+
+def _is_spared_by_strict(incident: Incident) -> bool:
+    """Whether a warning is no fault of the user's: it reports a recovery, or a built-in check that is broken."""
+    if incident.is_a("check_skipped") and incident.details.get("broken"):
+        return not incident.details["user_check"]
+    return incident.is_a(*_RECOVERIES)
 
 
 @dataclass

@@ -1,12 +1,16 @@
 import gc
+import json
 import os
 import sys
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")  # transformers 4 reports to all by default
 
 import pytest
+
+from robust_trainer import incidents
 
 collect_ignore = [] if "unsloth" in sys.modules else ["stacks/test_unsloth.py"]  # `make test-unsloth` runs it
 
@@ -17,6 +21,54 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith(("ROBUST_TRAINER_", "ACCELERATE_"))]:
         monkeypatch.delenv(name)
+
+
+_BROKEN_CHECKS = pytest.StashKey()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _note_broken_checks(request, tmp_path_factory):
+    """Notes each check that raises in a file, which forked ranks share, whatever becomes of its incident."""
+    notes = request.config.stash[_BROKEN_CHECKS] = tmp_path_factory.mktemp("broken_checks") / "notes.jsonl"
+    broken_check = incidents.broken_check
+
+    def noted(*args):
+        incident = broken_check(*args)
+        with notes.open("a") as file:
+            print(json.dumps({"details": incident.details}), file=file)
+        return incident
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(incidents, "broken_check", noted)
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fails a test in which a check raised. A process that the test launched tells of that in its incidents.jsonl."""
+    notes = item.config.stash[_BROKEN_CHECKS]
+    try:
+        result = yield
+        files = [notes, *item.funcargs["tmp_path"].rglob(incidents.INCIDENTS_FILE)]
+        broken = [details for file in files for details in _broken_checks_in(file)]
+    finally:
+        notes.unlink(missing_ok=True)
+    if broken and not item.get_closest_marker("breaks_a_check"):
+        pytest.fail(
+            f"{broken[0]['check']} raised:\n{broken[0]['traceback']}\nA check that steps aside by design raises "
+            "CannotCheck, or gives check_skipped a phrase. Mark a test that breaks one on purpose with breaks_a_check.",
+            pytrace=False,
+        )
+    return result
+
+
+def _broken_checks_in(file):
+    lines = file.read_bytes().splitlines() if file.is_file() else []
+    return [json.loads(line)["details"] for line in lines if b'"broken": true' in line]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "breaks_a_check: makes a check raise on purpose, which fails any other test")
 
 
 def pytest_collection_finish():

@@ -134,7 +134,7 @@ Findings = Iterable["Incident | Part | Survey"] | None
 class Check:
     """Observes a run, and yields findings. Override the hooks that you need; they run on each rank that has it.
 
-    A check needs no collective and no `try`: its findings reach all ranks, and if it raises, it steps aside.
+    A check needs no collective and no `try`: its findings reach all ranks, and if it raises, the run warns of it.
 
     Attributes:
         codes: The codes that it yields, with their default severities.

@@ -43,6 +43,7 @@ class _Member(NamedTuple):
     name: str
     check: Check
     run: Run
+    user_check: bool
 
 
 class Runner:
@@ -104,12 +105,12 @@ class Runner:
             self.exchange()
 
     @contextmanager
-    def optional(self, title: str) -> Iterator[None]:
+    def optional(self, title: str, *, user_check: bool = False) -> Iterator[None]:
         """For work that the run can do without: an exception in the block becomes `check_skipped`."""
         try:
             yield
         except Exception as error:
-            self.post([check_skipped(title, error)], self._run.steps_done)
+            self.post([check_skipped(title, error, user_check=user_check)], self._run.steps_done)
 
     def exchange(self) -> None:
         """Settles and records what the ranks have found. Every rank must call this."""
@@ -133,9 +134,9 @@ class Runner:
     def states(self) -> dict[str, Any]:
         """What each check wants a checkpoint to keep, by its name."""
         states = {}
-        for name, check, _ in list(self._members.values()):
-            with self.optional(f"Saving the state of {name}"):
-                states[name] = json.loads(json.dumps(check.state_dict()))
+        for member in list(self._members.values()):
+            with self.optional(f"Saving the state of {member.name}", user_check=member.user_check):
+                states[member.name] = json.loads(json.dumps(member.check.state_dict()))
         return {name: state for name, state in states.items() if state is not None}
 
     def load(self, saved: Mapping[str, Any]) -> None:
@@ -145,7 +146,7 @@ class Runner:
 
     def _load(self, member: _Member) -> None:
         if member.name in self._saved:
-            with self.optional(f"Restoring the state of {member.name}"):
+            with self.optional(f"Restoring the state of {member.name}", user_check=member.user_check):
                 member.check.load_state_dict(self._saved[member.name])
 
     def _ask(self, hook: Hook, step: int, *args: Any) -> None:
@@ -163,7 +164,8 @@ class Runner:
             self._names.append(name := f"{name} #{len(self._names) - len(built_in())}" if name in self._names else name)
             if check.codes and not any(map(self._run.config.wants, check.codes)):
                 continue
-            member = _Member(name, check, replace(self._run, codes=check.codes))
+            run = replace(self._run, codes=check.codes)
+            member = _Member(name=name, check=check, run=run, user_check=type(check) not in built_in())
             self._enlist([*self._members.values(), member])
             self._load(member)
             for hook in self._past:
@@ -187,7 +189,8 @@ class Runner:
                 else:
                     raise TypeError(f"it yielded a {type(item).__name__}, where run.finding(...) is expected")
         except Exception as error:
-            self._findings.append(replace(check_skipped(member.name, error), step=step))
+            skipped = check_skipped(member.name, error, user_check=member.user_check)
+            self._findings.append(replace(skipped, step=step))
             self._enlist(each for each in self._members.values() if each.name != member.name)
         if member.check.follows_steps != followed:
             self._enlist(self._members.values())

@@ -19,6 +19,7 @@ from datasets import Dataset
 from datasets.utils import tqdm
 from numpy.typing import NDArray
 
+from ..incidents import step_aside_on_error
 from ..upstream import batch_formats, preferences
 from ..upstream.arrow import row_order
 from ..upstream.collation import Cut
@@ -243,7 +244,8 @@ def _holds_integers(rows: list[Mapping[str, Any]], name: str) -> bool:
 
 def _gather(rows: Any, name: str) -> Any:
     cells = [_fields(row).get(name) for row in rows]
-    return pa.array([_cell(cell) if hasattr(cell, "__array__") else cell for cell in cells])
+    with step_aside_on_error(f"the rows' values for {name} do not form a column"):
+        return pa.array([_cell(cell) if hasattr(cell, "__array__") else cell for cell in cells])
 
 
 def _cell(cell: Any) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
+from ..incidents import step_aside_on_error
 from ..randomness import undisturbed
 from ..upstream.collation import has_own_loader
 from ..upstream.kinds import Trainer
@@ -86,6 +87,6 @@ def preview_batches(trainer: Trainer, spread_over: int, most: int = 0) -> Iterat
     order = chain.from_iterable(range(start, len(dataset), stride) for start in range(stride))
     for _ in range(max(spread_over, most)):
         if numbers := list(islice(order, size)):
-            with collating(trainer) as collate:
+            with step_aside_on_error("no batch could be made outside training"), collating(trainer) as collate:
                 batch = collate(numbers)
             yield batch

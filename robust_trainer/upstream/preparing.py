@@ -14,6 +14,7 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
+from ..incidents import CannotCheck
 from . import authors, unsloth
 from .arrow import row_order
 from .collation import Cut
@@ -68,7 +69,7 @@ class Preparation:
 
     def require_sources(self) -> None:
         if self.released:
-            raise LookupError("the unprepared rows were let go when training began")
+            raise CannotCheck("the unprepared rows were let go when training began")
 
 
 class _Lineage:

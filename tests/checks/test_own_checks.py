@@ -180,16 +180,18 @@ def test_what_is_no_check_is_refused(check, error):
         kit.make().add_check(check)
 
 
+@pytest.mark.breaks_a_check
 @pytest.mark.parametrize("hook", ["before_training", "on_batch", "on_step", "on_log", "on_save", "on_end"])
 @pytest.mark.parametrize(
     "misdeed", [lambda run: 1 / 0, lambda run: run.finding("undeclared", ""), lambda run: ["text"]], ids=range(3)
 )
-def test_a_check_that_raises_steps_aside(hook, misdeed):
+def test_a_check_that_raises_is_warned_of_and_not_called_again(hook, misdeed):
     calls = []
     broken = type("Broken", (Check,), {hook: lambda self, run, *_: calls.append(1) or misdeed(run)})()
     trainer = trained(checks=[broken, AtStep(5)], **SAVING)
     assert [each.details["check"] for each in kit.incidents(trainer, "check_skipped")] == ["Broken"]
-    assert (calls, kit.alarms(trainer), trainer.state.global_step) == ([1], ["at_step"], 6)
+    alarms = ["at_step", "check_skipped"] if hook == "on_end" else ["check_skipped", "at_step"]
+    assert (calls, kit.alarms(trainer), trainer.state.global_step) == ([1], alarms, 6)
 
 
 def test_state_survives_a_resume_for_each_instance():
@@ -207,6 +209,7 @@ def test_a_rollback_rewinds_the_state():
     assert check.steps == [1, 2, 5, 6]
 
 
+@pytest.mark.breaks_a_check
 def test_state_that_is_not_json_costs_only_that_state():
     odd, plain = Counting(), Counting()
     odd.best = object()

@@ -107,6 +107,7 @@ def test_a_rank_that_checked_earlier_spares_the_others():
         "checks.data.preparation.count_tokens",
     ],
 )
+@pytest.mark.breaks_a_check
 def test_a_check_that_fails_steps_aside_and_adds_no_collective(broken, monkeypatch):
     trainer, calls = sft(max_length=32), []
     ranks = SimpleNamespace(rank=0, world=1, device=CPU, gather=lambda mine: calls.append(1) or [mine])
@@ -115,7 +116,7 @@ def test_a_check_that_fails_steps_aside_and_adds_no_collective(broken, monkeypat
     monkeypatch.setattr(f"robust_trainer.{broken}", lambda *_, **__: 1 / 0)
     assert any(each.code == "check_skipped" and "ZeroDivisionError" in each.message for each in found(trainer, ranks))
     assert len(calls) == 2 * usual
-    assert trainer.train().global_step == 4 and kit.alarms(trainer) == []
+    assert trainer.train().global_step == 4 and set(kit.alarms(trainer)) == {"check_skipped"}
 
 
 def test_a_second_run_reads_next_to_nothing_and_the_source_is_freed(rows_read):

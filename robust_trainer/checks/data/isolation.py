@@ -14,7 +14,7 @@ from ...data.documents import BOUNDARIES, packed_rows
 from ...data.expectations import Expectations, expectations, is_stored
 from ...data.table import KNOWN, Table
 from ...data.untouched import detached, generators_kept
-from ...incidents import Incident, check_skipped, defaults, finding
+from ...incidents import CannotCheck, Incident, check_skipped, defaults, finding, step_aside_on_error
 from ...upstream import authors, collation, language_model
 from ...upstream.kinds import Trainer, tokenizer_of
 from ...upstream.scratch import model_on_loan
@@ -87,7 +87,7 @@ def _documents(trainer: Trainer, expected: Expectations) -> list[list[int]]:
     size = min(expected.vocabulary or config.vocab_size, 10_000)
     tokens = [token for token in range(size // 8, size, max(size // 32, 1)) if token not in special]
     if len(tokens) < 3 * _LENGTH:
-        raise ValueError("the vocabulary is too small")
+        raise CannotCheck("the vocabulary is too small")
     return [tokens[start : 3 * _LENGTH : 3] for start in range(3)]
 
 
@@ -107,7 +107,11 @@ def _collate(trainer: Trainer, expected: Expectations, columns: list[str] | None
         }
         rows = [{name: values.get(name, [1] * len(tokens)) for name in columns}]
     names = [name for name in rows[0] if expected.kept is None or name in expected.kept]
-    return detached(trainer.data_collator)([{name: row[name] for name in names} for row in rows])
+    with step_aside_on_error("the collator does not take the probe's rows"):
+        batch = detached(trainer.data_collator)([{name: row[name] for name in names} for row in rows])
+    if not isinstance(batch, Mapping) or not torch.is_tensor(ids := batch.get("input_ids")) or ids.ndim != 2:
+        raise CannotCheck("the collator makes no rows of input_ids")
+    return batch
 
 
 def _is_numbered(dataset: Any) -> bool:
@@ -123,14 +127,14 @@ def _span(batch: Mapping[str, Any], document: list[int]) -> tuple[int, slice]:
         for start in range(len(tokens)):
             if tokens[start : start + _LENGTH] == document:
                 return row, slice(start - len(tokens), start + _LENGTH - len(tokens) or None)
-    raise ValueError("the collator rewrote the probe's tokens")
+    raise CannotCheck("the collator rewrote the probe's tokens")
 
 
 def _influence(trainer: Trainer, model: Any, batches: list[Any], first: list[int], second: list[int]) -> float | None:
     """By what share the first document changes the logits of the second; `None` if it has no influence."""
     embedding = language_model.embedding(model)
     if embedding is None:
-        raise ValueError("the model has no input embedding")
+        raise CannotCheck("the model has no input embedding")
     device = next(embedding.parameters()).device
     # Flash attention takes no fp32, and the loop's own autocast is not in place yet.
     half = "flash" in language_model.attention(model) and (trainer.args.bf16 or trainer.args.fp16)
@@ -139,16 +143,19 @@ def _influence(trainer: Trainer, model: Any, batches: list[Any], first: list[int
     def logits(batch: Mapping[str, Any]) -> torch.Tensor:
         inputs = {name: each.to(device) if torch.is_tensor(each) else each for name, each in batch.items()}
         inputs = {name: each for name, each in inputs.items() if name not in ("labels", "shift_labels")}
-        with torch.autocast(device.type, dtype, enabled=half, cache_enabled=False):
-            output = model(**{**inputs, **collation.forward_settings(trainer)})
-        values = output["logits"] if isinstance(output, Mapping) else output[0]
-        result: torch.Tensor = values[_span(batch, second)].float()
+        inputs |= collation.forward_settings(trainer)
+        span = _span(batch, second)
+        with step_aside_on_error("the model gives no logits for the probe's batch"):
+            with torch.autocast(device.type, dtype, enabled=half, cache_enabled=False):
+                output = model(**inputs)
+            values = output["logits"] if isinstance(output, Mapping) else output[0]
+            result: torch.Tensor = values[span].float()
         return result
 
     with torch.no_grad():
         before, after = map(logits, batches)
     if not (before.isfinite().all() and after.isfinite().all()):
-        raise ValueError("the model's logits are not finite")
+        raise CannotCheck("the model's logits are not finite")
     if torch.equal(before, after):
         return None
 
@@ -159,10 +166,12 @@ def _influence(trainer: Trainer, model: Any, batches: list[Any], first: list[int
         return looked_up[-1].clone()
 
     with torch.enable_grad(), embedding.register_forward_hook(track):
-        (gradient,) = torch.autograd.grad(logits(batches[0]), looked_up[0], (after - before).sign())
+        tracked = logits(batches[0])
+        with step_aside_on_error("the logits have no gradient with respect to the embedding"):
+            (gradient,) = torch.autograd.grad(tracked, looked_up[0], (after - before).sign())
     across, within = (float(gradient[_span(batches[0], each)].float().norm()) for each in (first, second))
     if not across >= 0 or not within > 0:
-        raise ValueError("the model's gradients are zero or not finite")
+        raise CannotCheck("the model's gradients are zero or not finite")
     return float((after - before).norm() / before.norm()) if across > _NEGLIGIBLE * within else None
 
 

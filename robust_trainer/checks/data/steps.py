@@ -6,7 +6,7 @@ from typing import Any
 from transformers import TrainingArguments
 from transformers.trainer_utils import has_length
 
-from ...incidents import Incident, defaults, finding
+from ...incidents import Incident, defaults, finding, step_aside_on_error
 from ...upstream import training_loop
 from ...upstream.kinds import Trainer, is_rl
 from ..base import Check, Run
@@ -20,7 +20,9 @@ class Steps(Check):
         dataset = run.trainer.train_dataset
         if dataset is None or not asks_for_steps(run.args):
             return
-        if is_empty(dataset) or is_empty(run.trainer.get_train_dataloader()):
+        with step_aside_on_error("the dataloader could not be made outside training"):
+            has_no_batch = is_empty(dataset) or is_empty(run.trainer.get_train_dataloader())
+        if has_no_batch:
             yield no_training_steps(run.trainer)
 
 

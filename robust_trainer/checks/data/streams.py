@@ -22,7 +22,8 @@ from ...upstream.seams import Seams
 from ..awaiting import AwaitsRows, postponed
 from ..base import Run
 
-_SLOT, _EMPTY, _POSTED, _COLLECTED = 2048, b"\0", b"\1", b"\2"
+_SLOT = 1 << 16  # bytes, enough for an incident with a traceback
+_EMPTY, _POSTED, _COLLECTED = b"\0", b"\1", b"\2"
 _TRAINING = "the training stream"
 
 
@@ -114,7 +115,7 @@ class CheckedCollator:
         try:
             return self.collator(rows)
         except Exception as error:
-            if incident is not None:
+            if incident is not None and incident.is_a("malformed_row"):
                 error.add_note(str(incident))
             raise
 
