@@ -1,7 +1,7 @@
 """Runs the short form of the self-check on each rank's device."""
 
 from ...hardware.selfcheck import quick_check
-from ...incidents import Incident, defaults
+from ...incidents import Incident, defaults, step_aside_on_error
 from ..base import Check, Run
 
 
@@ -10,4 +10,5 @@ class Device(Check):
     codes = defaults("device_mismatch")
 
     def before_wrapping(self, run: Run) -> list[Incident]:
-        return quick_check(run.args.device, run.rank)
+        with step_aside_on_error("the device cannot run its operations"):
+            return quick_check(run.args.device, run.rank)
