@@ -143,6 +143,48 @@ def test_markers_of_another_tokenizer(kind):
     assert incident.details == {"cause": "markers", "markers": ["<|im_end|>", "<|im_start|>"]}
 
 
+def plain_text(pattern):
+    return Dataset.from_dict({"text": [pattern.format(*pair) for pair in PAIRS]})
+
+
+@pytest.mark.parametrize("template", [None, ALPACA], ids=["no template", "a template"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "<|question|>{}<|answer|>{}",
+        "<|start|>{}<|sep|>{}<|end|>",
+        "<|INPUT|>\n{}\n<|/INPUT|>\n<|OUTPUT|>\n{}<|end_of_answer|>",
+        "<\uff5cfrage\uff5c>{}<\uff5cantwort\uff5c>{}",
+        "<|user|>{}<|assistant|>{}",
+    ],
+)
+def test_separators_of_the_users_own_are_quiet(pattern, template):
+    trainer = make(tokenizer(template, (), "</s>"), plain_text(pattern))
+    assert said(trainer) + said(trainer, "info") == []
+
+
+def test_a_template_with_separators_of_the_users_own_is_only_a_note():
+    template = ALPACA.replace("### Instruction:", "<|question|>").replace("### Response:", "<|answer|>")
+    trainer = make(tokenizer(template, (), "</s>"))
+    assert said(trainer) == []
+    assert [each.details["markers"] for each in said(trainer, "info")] == [["<|question|>", "<|answer|>"]]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "markers"),
+    [
+        ("<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>", ["<|im_start|>", "<|im_end|>"]),
+        ("<|question|>{}<|answer|>{}<|eot_id|>", ["<|eot_id|>"]),
+        ("<|user|>{}<|end|><|assistant|>{}<|end|>", ["<|end|>"]),
+        ("<start_of_turn>user\n{}<end_of_turn><start_of_turn>model\n{}", ["<start_of_turn>", "<end_of_turn>"]),
+    ],
+)
+def test_plain_text_in_another_models_format_is_named_until_its_markers_are_tokens(pattern, markers):
+    (incident,) = said(make(tokenizer(None, (), "</s>"), plain_text(pattern)))
+    assert incident.details == {"cause": "markers", "markers": markers}
+    assert ("template_mismatch", "markers") not in causes(make(tokenizer(None, markers, "</s>"), plain_text(pattern)))
+
+
 def test_markers_that_the_rows_themselves_speak_of_are_text():
     assert said(make(tokenizer(), chats(lambda question, answer: turns(f"{question} <|eot_id|>", answer)))) == []
 

@@ -17,12 +17,30 @@ from ..base import Run
 from ..moments import SampleCheck
 
 _QUESTION, _ANSWER = "4826", "7391"
-_BARRED = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>")  # nobody writes these to have them read as text
+_BARRED = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>")
 _TAG = re.compile(r"<[^<>\s]{1,40}>")
 _ROLE = re.compile(r"<.(system|user|assistant|prompter|human|bot|model).>", re.IGNORECASE)  # Zephyr's are plain text
 _REASONING = re.compile(r"think|thought|reason|channel", re.IGNORECASE)
 _EDGE = 12  # characters by which the start and the end of a header are recognised
 _DOCUMENTS, _TOKENS = 32, 2048
+
+# The markers of published formats. Any other tag in plain text is a separator of the user's own.
+_PUBLISHED = {
+    *("<|im_start|>", "<|im_end|>", "<|im_sep|>", "<|im_middle|>"),  # ChatML and its kin
+    *("<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>"),  # Llama
+    *("<|eot_id|>", "<|eom_id|>", "<|header_start|>", "<|header_end|>", "<|eot|>", "<|eom|>"),
+    *("<start_of_turn>", "<end_of_turn>"),  # Gemma
+    *("<|START_OF_TURN_TOKEN|>", "<|END_OF_TURN_TOKEN|>", "<|USER_TOKEN|>", "<|CHATBOT_TOKEN|>"),  # Cohere
+    *("<|start_of_role|>", "<|end_of_role|>"),  # Granite
+    *("<\uff5cbegin\u2581of\u2581sentence\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),  # DeepSeek
+    *("<|message_user|>", "<|message_model|>", "<|end_message|>"),
+    *("<|startoftext|>", "<|endoftext|>", "<|end_of_turn|>", "<|endofturn|>"),
+}
+# These are common words, and show a format only together.
+_PUBLISHED_TOGETHER = (
+    {"<|start|>", "<|message|>", "<|end|>"},  # Harmony
+    {"<|user|>", "<|assistant|>", "<|end|>"},  # Phi
+)
 
 
 class _Form(NamedTuple):
@@ -73,23 +91,27 @@ def _foreign_markers(tokenizer: Any, texts: list[str], said: str, form: _Form) -
     # A tag may be meant as text, but not the one that is to end an answer.
     ends_with_a_token = not (tokenizer.added_tokens_decoder.keys() - {unknown}).isdisjoint(tokens(form.ending))
     ending = [each for each in usual if each in form.ending and not ends_with_a_token and not is_token(each)]
-    others = [
-        each
-        for each in usual
-        if _BARRED.fullmatch(each) and not is_token(each) and (not _ROLE.fullmatch(each) or unknown in tokens(each))
-    ]
-    if markers := list(dict.fromkeys(ending + others)):
-        pieces = tokenizer.convert_ids_to_tokens(tokens(markers[0]))
-        yield finding(
-            "template_mismatch",
-            f"the training text has markers that are no tokens of this tokenizer: {listed([*map(quoted, markers)])}. "
-            f"The first is read as {' '.join(map(quoted, pieces))}, which cannot begin or end a turn as one token does."
-            "\nThe template belongs to another model. Use this model's own, or add the markers with "
-            "tokenizer.add_special_tokens, resize the embeddings and train them.",
-            severity="info" if chat.came_with(tokenizer) and not ending and markers[0] in "".join(form) else None,
-            cause="markers",
-            markers=markers,
-        )
+    strangers = [each for each in usual if not is_token(each)]
+    published = _PUBLISHED.union(*(each for each in _PUBLISHED_TOGETHER if each <= set(usual)))
+    of_template = [each for each in strangers if _BARRED.fullmatch(each) and each in "".join(form)]
+    unreadable = [each for each in of_template if unknown in tokens(each)]
+    foreign = [each for each in strangers if each in published and not _ROLE.fullmatch(each)]
+    faulty = ending + foreign + unreadable
+    markers = list(dict.fromkeys(faulty + [each for each in of_template if not _ROLE.fullmatch(each)]))
+    if not markers:
+        return
+    is_as_published = chat.came_with(tokenizer) and not ending and markers[0] in of_template
+    pieces = tokenizer.convert_ids_to_tokens(tokens(markers[0]))
+    yield finding(  # each marker is a published format's or the template's, so none is text from the dataset
+        "template_mismatch",
+        f"the training text has markers that are no tokens of this tokenizer: {listed([*map(repr, markers)])}. "
+        f"The first is read as {' '.join(map(repr, pieces))}, which cannot begin or end a turn as one token does.\n"
+        "If the format belongs to another model, use this model's own template. Or add the markers with "
+        "tokenizer.add_special_tokens, resize the embeddings and train them.",
+        severity="warning" if faulty and not is_as_published else "info",
+        cause="markers",
+        markers=markers,
+    )
 
 
 def _applied_twice(texts: list[str], form: _Form, bos: str) -> Iterator[Incident]:
@@ -107,7 +129,7 @@ def _applied_twice(texts: list[str], form: _Form, bos: str) -> Iterator[Incident
             "template_mismatch",
             f"the chat template is applied twice in {len(twice)} of {len(texts)} sampled rows, so each holds a "
             f"conversation inside a turn: {quoted(twice[0], 400)}\nPut plain text in the messages, or pass the text "
-            'that is already formatted in a "text" column.',
+            "that is already formatted in a column named text.",
             cause="twice",
             share=len(twice) / len(texts),
         )
@@ -138,7 +160,7 @@ def _other_prompt(run: Run, sample: list[Rendered], learnt: list[str]) -> Iterat
         cue, header = differing[0]
         yield finding(
             "template_mismatch",
-            f"in training, the chat template puts {quoted(header)} between a question and its answer, but a prompt "
+            f"in training, the chat template puts {quoted(header)} between a question and its answer,\nbut a prompt "
             f"ends with {quoted(cue)}. The model will be asked in a form that it has never seen.\nMake the template's "
             "add_generation_prompt branch write what it writes before an assistant's turn.",
             cause="generation_prompt",
