@@ -23,6 +23,7 @@ from .upstream.chat import Given
 from .upstream.engines import engine_of
 from .upstream.kinds import Trainer
 from .upstream.preparing import Preparation
+from .upstream.trackers import has_tracker_callback
 
 
 @dataclass
@@ -90,7 +91,15 @@ class Context:
         self.output_dir = Path(str(args.output_dir))
         tell = partial(training_loop.announce_incident, trainer)
 
-        self.journal = Journal(incidents, config, self.output_dir, args.process_index == 0, memory.history, tell)
+        self.journal = Journal(
+            incidents=incidents,
+            config=config,
+            output_dir=self.output_dir,
+            is_main=args.process_index == 0,
+            history=memory.history,
+            listener=tell,
+            has_tracker_callback=partial(has_tracker_callback, trainer),
+        )
         self.rows = RowSearch(trainer, memory.preparations)
         self.checks = self.runner(self.ranks, self.journal.record_all)
 

@@ -241,5 +241,5 @@ def shorten(text: str, limit: int = 160) -> str:
 
 
 def quoted(text: str, limit: int = 160) -> str:
-    """A user's text, fit for one line of a message."""
+    """A user's text, fit for one line of a message. Where a tracker is on, `privacy.without_data` leaves it out."""
     return f'"{shorten(printable(text), limit)}"'

@@ -1,6 +1,7 @@
 """The record of a trainer's incidents: a list, a file and the console.
 
 All three stay small however often a run faults: past `KEPT` incidents of a code, only every doubling is kept.
+While a tracker is on, only the list has text from the dataset.
 """
 
 import json
@@ -18,6 +19,8 @@ from typing import Any, cast
 
 from .config import GuardConfig
 from .incidents import INCIDENTS_FILE, INCIDENTS_FORMAT, Code, Incident, Severity, TrainingFault, fault, printable
+from .privacy import remove_data_from_file, without_data
+from .upstream.trackers import has_tracker_run
 
 logger = logging.getLogger("robust_trainer")
 KEPT = 100
@@ -44,6 +47,9 @@ class History:
     skipped_checks: set[str] = field(default_factory=set)
     write_failed: bool = False
     telling: bool = False
+    # All ranks get the first rank's history, and so learn of a tracker that the script started on that rank alone.
+    tracked: bool = field(default_factory=has_tracker_run)
+    file_cleared: bool = False  # of the dataset's text
 
     def count(self, incident: Incident) -> int:
         """Counts it, and returns how many of its code there have been."""
@@ -80,6 +86,20 @@ class Journal:
     is_main: bool
     history: History = field(default_factory=History)
     listener: Callable[[Incident], None] = lambda _: None
+    has_tracker_callback: Callable[[], bool] = lambda: False
+
+    def __post_init__(self) -> None:
+        self._clear_file()
+
+    def is_tracked(self) -> bool:
+        """Whether a tracker is on, or has been in this run."""
+        history = self.history
+        history.tracked = history.tracked or self.has_tracker_callback() or has_tracker_run()
+        return history.tracked
+
+    def shareable(self, incident: Incident) -> Incident:
+        """The incident as it may be printed, written, raised or handed to a callback."""
+        return without_data(incident) if self.is_tracked() else incident
 
     def record(self, found: Incident, *, recovered: bool = False) -> None:
         """Records an incident, and raises `TrainingFault` if it is an error from which the run has not `recovered`."""
@@ -93,6 +113,7 @@ class Journal:
                 return
             incident = replace(incident, details=incident.details | {"count": count})
         self.incidents.append(incident)
+        incident = self.shareable(incident)
         if self.is_main:
             self._write(incident)
             if incident.severity == "warning" and history.warnings[incident.code] == 1:
@@ -105,6 +126,8 @@ class Journal:
                 self.listener(incident)
             finally:
                 history.telling = False
+        if incident.severity == "error" and history.tracked:
+            raise fault(incident) from None  # an exception that is being handled may quote a row
         if incident.severity == "error":
             raise fault(incident)
 
@@ -125,6 +148,7 @@ class Journal:
         if incident is None or (count := self.history.count(incident)) > KEPT:
             return
         self.incidents.append(incident)
+        incident = self.shareable(incident)
         if writes:
             self._write(incident)
             if count == 1:
@@ -150,7 +174,15 @@ class Journal:
         self.history.skipped_checks.add(incident.message)
         return said
 
+    def _clear_file(self) -> None:
+        """Takes the dataset's text out of the lines that were written before a tracker was on."""
+        if self.is_main and not self.history.file_cleared and self.is_tracked():
+            with suppress(OSError):
+                remove_data_from_file(self.output_dir / INCIDENTS_FILE)
+                self.history.file_cleared = True
+
     def _write(self, incident: Incident) -> None:
+        self._clear_file()
         time = datetime.now(UTC).isoformat(timespec="seconds")
         entry = {"format_version": INCIDENTS_FORMAT, "run": self.history.run, "time": time, **asdict(incident)}
         line, path = json.dumps(entry), self.output_dir / INCIDENTS_FILE

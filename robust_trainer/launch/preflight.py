@@ -14,6 +14,8 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..incidents import Incident, check_skipped, printable
+from ..privacy import LEFT_OUT, WHY_LEFT_OUT, without_data
+from ..upstream.trackers import has_tracker_callback, has_tracker_run
 
 if TYPE_CHECKING:
     from ..trainers import Guarded
@@ -71,16 +73,19 @@ def vet(trainer: Guarded, rehearse: bool = False) -> int:
         print("robust-trainer run: the guard is off, so nothing was checked. Turn `enabled` on.", file=sys.stderr)
         return 1
     found = preview(trainer, rehearse)
+    tracked = any(gather_object([has_tracker_callback(trainer) or has_tracker_run()]))
+    if tracked:
+        found = [without_data(each) for each in found]
     try:
         batch, crashed = next(iter(trainer.get_train_dataloader()), None), False
-    except Exception:  # as training would; the findings may well say why
-        traceback.print_exc()
+    except Exception as error:  # as training would; the findings may well say why
+        _print_exception(error, tracked)
         batch, crashed = None, True
     incidents = list({str(incident): incident for incident in gather_object(found)}.values())
     crashed = any(gather_object([crashed]))
     if trainer.accelerator.is_main_process:
         print("", "Data", _summary(incidents, trainer.train_dataset), "", sep="\n")
-        print("First batch", "There is none." if batch is None else _render(batch, trainer), "", sep="\n")
+        print("First batch", _first_batch(batch, trainer, tracked), "", sep="\n")
         for rehearsal in [each for each in found if each.is_a("rehearsal")]:
             print("Rehearsal", rehearsal.message, "", sep="\n")
         others = [each for each in incidents if not each.is_a("data_summary", "rehearsal") or each.severity != "info"]
@@ -105,6 +110,22 @@ def _summary(incidents: Sequence[Incident], dataset: Any) -> str:
     if summaries := [each.message for each in incidents if each.is_a("data_summary")]:
         return "\n".join(summaries)
     return f"the training set: {len(dataset):,} rows." if isinstance(dataset, Sized) else "Its size is not known."
+
+
+def _print_exception(error: Exception, tracked: bool) -> None:
+    if tracked:
+        traceback.print_tb(error.__traceback__)
+        print(f"{type(error).__name__}: {LEFT_OUT}", WHY_LEFT_OUT, sep="\n", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+
+
+def _first_batch(batch: Any, trainer: Guarded, tracked: bool) -> str:
+    if batch is None:
+        return "There is none."
+    if tracked:
+        return f'{WHY_LEFT_OUT} To see the batch, check with report_to="none" and start no tracker.'
+    return _render(batch, trainer)
 
 
 def _render(batch: Any, trainer: Guarded) -> str:

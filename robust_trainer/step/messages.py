@@ -1,10 +1,12 @@
 """The words for what became of a faulty step."""
 
 from ..curves.divergence import blow_up_advice
-from ..incidents import Incident, Severity, finding, printable
+from ..incidents import Incident, Severity, finding, quoted
 from .reading import Reading
 from .replay import Attempt
 from .samples import Blame
+
+_LONGEST_QUOTE = 2000  # a sample is short already, but its escapes lengthen it
 
 
 def non_finite_loss(step: int, reading: Reading) -> Incident:
@@ -41,7 +43,7 @@ def step_skipped(step: int, attempt: Attempt, world: int, fatal: bool, intact: b
     innocent_rows = blow_up is not None or not intact
     if culprit is not None:
         place = "the loss itself" if culprit.kind == "loss" else f"{culprit.kind} of {culprit.module}"
-        sample = f': "{printable(culprit.samples[0])}"' if culprit.samples and not innocent_rows else "."
+        sample = f": {quoted(culprit.samples[0], _LONGEST_QUOTE)}" if culprit.samples and not innocent_rows else "."
         lines.append(f"First non-finite value: {place}{f', rank {ranks[0]}' if world > 1 else ''}{sample}")
     if blow_up is not None:
         lines.append(blow_up_advice(blow_up))

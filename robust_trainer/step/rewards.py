@@ -16,7 +16,7 @@ from torch import nn
 from ..context import Context
 from ..curves.rollouts import Rollout
 from ..data.search import RowSearch
-from ..incidents import Incident, finding, printable, shorten
+from ..incidents import Incident, finding, quoted, shorten
 from ..upstream import rl
 from ..upstream.calls import Args, Argument, Kwargs
 from ..upstream.kinds import RlTrainer, is_rl
@@ -78,7 +78,7 @@ class Scored:
                 value, text, count = values[rows[0]], shorten(_text(self.completions[rows[0]])), len(rows)
                 message = (
                     f"the reward function {name} returned {value} for {count} of {len(values)} completions, such as "
-                    f'"{printable(text)}".\nAn infinity counts as the function\'s lowest or highest finite reward in '
+                    f"{quoted(text, 400)}.\nAn infinity counts as the function's lowest or highest finite reward in "
                     "the group, and NaN as None. Return a finite number, or None where the function does not apply."
                 )
                 details: dict[str, Any] = {"function": name, "value": value, "completion": text, "completions": count}

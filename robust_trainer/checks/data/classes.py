@@ -10,7 +10,7 @@ from ...data import origins
 from ...data.expectations import Expectations, datasets_of, expectations, if_used, is_stored, is_used
 from ...data.flaws import Flaw, merged, out_of_range, range_problem
 from ...data.table import IGNORED, Array, Block, Table
-from ...incidents import TRAINING_SET, Incident, defaults, finding
+from ...incidents import TRAINING_SET, Incident, defaults, finding, quoted
 from ...upstream import arrow
 from ...upstream.kinds import is_kto
 from ..awaiting import AwaitsRows
@@ -89,9 +89,10 @@ def _one_class(run: Run, where: str, parts: list[_Seen]) -> Iterator[Incident]:
     count, values = _together(parts)
     if count >= _FEWEST_LABELS and len(values) == 1:
         is_read = is_kto(run.trainer) or expectations(run.trainer).upstream_loss  # a loss of the user's may need none
+        label = values.pop()
         yield finding(
             "nothing_to_learn",
-            f"all {count:,} labels in {where} are {(label := values.pop()):g}, so the model can only learn to give "
+            f"all {count:,} labels in {where} are {quoted(f'{label:g}')}, so the model can only learn to give "
             "that one class.\nCheck the code that makes the labels, and shuffle sorted data before you take a part.",
             severity=None if is_read else "info",
             cause="one class",

@@ -11,7 +11,7 @@ from ...data import origins, packing
 from ...data.counts import TOLERATED_LOSS, Counts, count_targets, count_tokens, length_that_keeps, total
 from ...data.expectations import Expectations, datasets_of, expectations, if_used, is_stored, is_stream, is_used
 from ...data.table import Table
-from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, finding
+from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, finding, quoted
 from ...upstream import arrow, collation
 from ...upstream.kinds import is_sft
 from ...upstream.preparing import Preparation
@@ -110,7 +110,7 @@ def _summary(name: str, record: Preparation, before: Counts, after: Counts, is_p
         message += f" Packing with {record.strategy!r} fills {efficiency:.1%} of max_length={record.max_length}."
     if classes := dict(sorted(after.classes.most_common(_CLASSES_SHOWN))):
         shown = ", ".join(f"{label}: {rows:,}" for label, rows in classes.items())
-        message += f" Rows by label, of {len(after.classes):,} in all: {shown}."
+        message += f" Rows by label, of {len(after.classes):,} in all: {quoted(shown, 400)}."
     return finding(
         "data_summary",
         message,

@@ -1,0 +1,42 @@
+"""Whether an experiment tracker is on. Most trackers upload the console, and some can upload all of `output_dir`."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_LOCAL_INTEGRATIONS = ("tensorboard", "codecarbon")
+
+# How to ask each library for its current run. Being imported says little: TRL imports several if they are installed.
+_CURRENT_RUN: dict[str, Callable[[Any], object]] = {
+    "clearml": lambda clearml: clearml.Task.current_task(),
+    "comet_ml": lambda comet_ml: comet_ml.get_running_experiment(),
+    "mlflow": lambda mlflow: mlflow.active_run(),
+    "swanlab": lambda swanlab: swanlab.get_run(),
+    "trackio": lambda trackio: trackio.context_vars.current_run.get(),
+    "wandb": lambda wandb: wandb.run,
+}
+
+# These cannot be asked, and are imported only in order to be used.
+_ON_IF_IMPORTED = ("aim", "dagshub", "dvclive", "neptune", "neptune_scale", "sacred")
+
+
+def has_tracker_callback(trainer: Any) -> bool:
+    """Whether the trainer reports to a tracker, through `report_to` or a callback that was added by hand."""
+    from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+
+    trackers = tuple(cls for name, cls in INTEGRATION_TO_CALLBACK.items() if name not in _LOCAL_INTEGRATIONS)
+    return any(isinstance(callback, trackers) for callback in trainer.callback_handler.callbacks)
+
+
+def has_tracker_run() -> bool:
+    """Whether a tracker has a run in this process, whoever started it. This imports no tracker."""
+    if any(sys.modules.get(name) for name in _ON_IF_IMPORTED):
+        return True
+    return any(_has_run(name) for name in _CURRENT_RUN if sys.modules.get(name))
+
+
+def _has_run(library: str) -> bool:
+    try:
+        return _CURRENT_RUN[library](sys.modules[library]) is not None
+    except Exception:  # a release that answers in another way may well be running
+        return True
