@@ -1,5 +1,6 @@
 PYTHON ?= python3
 export HF_HUB_DISABLE_TELEMETRY = 1
+export WANDB_MODE = offline
 
 .PHONY: demo test test-slow test-old test-middle test-unsloth lint
 
@@ -20,7 +21,7 @@ test: .venv/.test
 test-slow: .venv/.test
 	.venv/bin/python -m pytest -n 2 --dist worksteal $(addprefix --ignore=,$(QUICK))
 
-# The oldest supported releases of transformers, trl, accelerate, datasets, peft and DeepSpeed.
+# The oldest supported releases of torch, transformers, trl, accelerate, datasets, peft and DeepSpeed.
 test-old: .venv-old/.test
 	.venv-old/bin/python -m pytest -n 2 --dist worksteal -m "not stackless"
 

@@ -36,10 +36,10 @@ def run(names: Sequence[str], repeats: int, as_json: bool) -> int:
 
 def visible_devices() -> list[torch.device]:
     """The CPU, then every accelerator that this process can see."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    count = torch.accelerator.device_count()
-    others = [torch.device(accelerator.type, index) for index in range(count)] if accelerator else []
-    return [torch.device("cpu"), *others]
+    devices = [torch.device("cpu")]
+    if torch.accelerator.is_available() and (accelerator := torch.accelerator.current_accelerator()):
+        devices += [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
+    return devices
 
 
 def examine(devices: Sequence[torch.device], repeats: int) -> dict[str, Any]:

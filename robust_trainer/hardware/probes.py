@@ -7,6 +7,7 @@ from the inputs as the device holds them, already rounded, so only the device's 
 import math
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.nn import functional
 Array = NDArray[np.float64]
 
 _EPSILON = {"ieee": 2.0**-23, "none": 2.0**-23, "tf32": 2.0**-10, "bf16": 2.0**-7}
+_FORMATS = {"highest": "ieee", "high": "tf32", "medium": "bf16"}
 _LABELS = 8
 
 
@@ -41,11 +43,18 @@ class Probe:
 
     def run(self, device: torch.device) -> list[Array]:
         """The device's answers, in the order of `expected`, whatever gradient or autocast mode the caller is in."""
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        with torch.inference_mode(False), torch.enable_grad(), _without_autocast(device):
             inputs = [tensor.to(device, copy=True).requires_grad_() for tensor in self.inputs]
             value = self.compute(*inputs)
             gradients = torch.autograd.grad((value * self.seed_gradient.to(device, copy=True)).sum(), inputs)
         return [_exact(tensor) for tensor in (value, *gradients)]
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """`torch.autocast` raises for a backend that has no autocast, even when it is asked to turn it off."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 def _exact(tensor: torch.Tensor) -> Array:
@@ -109,16 +118,24 @@ def tolerance(operation: str, device: torch.device, dtype: torch.dtype, terms: i
     operand, accumulator = torch.finfo(dtype).eps, _EPSILON["ieee"]
     if operation == "matmul" and dtype == torch.float32:
         operand = _EPSILON[matmul_precision(device)]
-    if operation == "matmul" and dtype == torch.float16 and device.type == "cuda":
-        accumulator = operand if torch.backends.cuda.matmul.allow_fp16_accumulation else accumulator
+    if operation == "matmul" and dtype == torch.float16 and _accumulates_in_float16(device):
+        accumulator = operand
     return 8 * operand + 2 * math.sqrt(terms) * accumulator
 
 
 def matmul_precision(device: torch.device) -> str:
     """The format to which `device` may round the operands of a float32 matrix product, as things are set now."""
+    if device.type not in ("cpu", "cuda"):
+        return "bf16"  # torch cannot tell, and some accelerators go this low by default
+    if device.type == "cuda" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "1":
+        return "tf32"
+    if not hasattr(torch.backends, "fp32_precision"):  # older releases have one setting for all devices
+        return _FORMATS[torch.get_float32_matmul_precision()]
     if device.type == "cuda":
-        forced = os.environ.get("NVIDIA_TF32_OVERRIDE") == "1"
-        return "tf32" if forced else str(torch.backends.cuda.matmul.fp32_precision)
-    if device.type == "cpu":
-        return str(torch.backends.mkldnn.matmul.fp32_precision)  # type: ignore[attr-defined]
-    return "bf16"  # torch cannot tell, and some accelerators go this low by default
+        return str(torch.backends.cuda.matmul.fp32_precision)
+    return str(torch.backends.mkldnn.matmul.fp32_precision)  # type: ignore[attr-defined]
+
+
+def _accumulates_in_float16(device: torch.device) -> bool:
+    """Whether float16 products may be summed in float16. torch 2.6 has no such setting."""
+    return device.type == "cuda" and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)

@@ -14,7 +14,7 @@ from packaging.version import Version
 _CORE = ("torch", "transformers", "trl", "accelerate", "datasets", "peft")
 TESTED_STACKS = (
     dict(zip(_CORE, ("2.13.0", "5.27.1", "1.20.0", "1.16.0", "5.2.0", "0.22.0"), strict=True)),
-    dict(zip(_CORE, ("2.13.0", "4.57.6", "0.24.0", "1.10.1", "4.8.5", "0.17.1"), strict=True)),
+    dict(zip(_CORE, ("2.6.0", "4.57.6", "0.24.0", "1.10.1", "4.8.5", "0.17.1"), strict=True)),
     dict(zip(_CORE, ("2.13.0", "5.5.0", "1.5.1", "1.13.0", "4.8.5", "0.19.1"), strict=True)),
     dict(zip(_CORE, ("2.13.0", "5.17.0", "1.15.0", "1.16.0", "4.8.5", "0.22.0"), strict=True)),  # with Unsloth
 )

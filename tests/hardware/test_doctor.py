@@ -88,7 +88,8 @@ class TestFaultyDevice:
 @pytest.mark.stackless
 class TestStack:
     def test_every_accelerator_is_visible(self, monkeypatch):
-        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
         assert list(map(str, doctor.visible_devices())) == ["cpu", "cuda:0", "cuda:1"]
 
@@ -98,7 +99,7 @@ class TestStack:
         assert "no device 'cuda:99' here; choose from cpu" in line
 
     def test_a_stack_is_tested_as_a_whole_in_any_build(self):
-        assert releases.untested(OLD | {"torch": "2.13.0+cu130"}) == {}
+        assert releases.untested(OLD | {"torch": f"{OLD['torch']}+cu124"}) == {}
         assert releases.untested(NEW | {"peft": OLD["peft"]}) == {"peft": NEW["peft"]}
 
     @pytest.mark.parametrize(
