@@ -15,10 +15,11 @@ from .config import GuardConfig
 from .context import Context, Memory
 from .data import origins
 from .incidents import Incident
+from .loop import unguarded
 from .ranks import Ranks
 from .session import Session
 from .step.metrics import is_guard_key
-from .upstream import chat, contract, empty, preparing, training_loop
+from .upstream import chat, contract, empty, engines, preparing, training_loop
 from .upstream.kinds import is_preference, is_sft
 
 if TYPE_CHECKING:
@@ -95,7 +96,9 @@ def _watch_own_save(cls: Any) -> None:
     def save_model(self: Guarded, /, *args: Any, **kwargs: Any) -> Any:
         call = super(cls, self).save_model if is_inherited else functools.partial(own, self)
         is_guarded = "_guard_memory" in vars(self) and self.guard.enabled
-        return _session(self).own_save_model(call, args, kwargs) if is_guarded else call(*args, **kwargs)
+        if not is_guarded or engines.why_unguarded(self):
+            return call(*args, **kwargs)
+        return _session(self).own_save_model(call, args, kwargs)
 
     cls.save_model = save_model
 
@@ -136,6 +139,9 @@ def _train(trainer: Guarded, call: Callable[..., Any], /, *args: Any, **kwargs: 
         return call(*args, **kwargs)
     memory = trainer._guard_memory
     memory.begin_run()
+    if reason := engines.why_unguarded(trainer):
+        _check_and_step_aside(trainer, reason)
+        return call(*args, **kwargs)
     # The settings decide which collectives a step makes, so the first rank's hold for all.
     ranks = Ranks(trainer.args.device, trainer.args.world_size > 1)
     config, memory.history = ranks.gather((trainer.guard, memory.history))[0]
@@ -146,8 +152,27 @@ def _train(trainer: Guarded, call: Callable[..., Any], /, *args: Any, **kwargs: 
         trainer._guard_session = None
 
 
+def _check_and_step_aside(trainer: Guarded, reason: str) -> None:
+    """Records that the loop is unguarded, and the findings of the checks that need no step and no other rank."""
+    context = Context(trainer, trainer.guard, trainer.incidents, trainer._guard_memory)
+    context.journal.record(unguarded(trainer, reason))
+    context.journal.record_all(Session(context).check(False))
+    context.memory.release()
+
+
 def _in_session(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda trainer, call, /, *args, **kwargs: method(_session(trainer), call, args, kwargs)
+
+
+def _if_guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `_in_session`, for a method that is left to upstream on a device or engine that rules the guard out."""
+
+    def handler(trainer: Guarded, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if engines.why_unguarded(trainer):
+            return call(*args, **kwargs)
+        return method(_session(trainer), call, args, kwargs)
+
+    return handler
 
 
 def _without_guard_keys(objective: Callable[[dict[str, float]], Any], metrics: dict[str, float]) -> Any:
@@ -169,13 +194,13 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "__init__": _construct,
     "_prepare_dataset": _prepare_dataset,
     "train": _train,
-    "_inner_training_loop": _in_session(Session.loop),
-    "evaluation_loop": _in_session(Session.evaluation_loop),
-    "evaluate": _in_session(Session.evaluate),
+    "_inner_training_loop": _if_guarded(Session.loop),
+    "evaluation_loop": _if_guarded(Session.evaluation_loop),
+    "evaluate": _if_guarded(Session.evaluate),
     "push_to_hub": _in_session(Session.upload),
     "_push_from_checkpoint": _in_session(Session.upload),
-    "save_model": _in_session(Session.save_model),
-    "_save": _in_session(Session.write_model),
+    "save_model": _if_guarded(Session.save_model),
+    "_save": _if_guarded(Session.write_model),
 }
 for _name, _handler in _OVERRIDES.items():
     _override(_name, _handler)

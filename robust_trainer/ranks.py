@@ -12,7 +12,7 @@ class Ranks:
     """The processes of a run. With a single one, no method communicates."""
 
     def __init__(self, device: torch.device, distributed: bool) -> None:
-        distributed = distributed and dist.is_initialized()
+        distributed = distributed and dist.is_available() and dist.is_initialized()
         self.device = device
         self.rank = dist.get_rank() if distributed else 0
         self.world = dist.get_world_size() if distributed else 1

@@ -17,6 +17,7 @@ from ..data.sample import spread
 from ..data.table import Table
 from ..data.untouched import collating, generators_kept
 from ..incidents import Incident, check_skipped, finding
+from ..randomness import can_restore_generator
 from ..step import pieces, samples
 from ..upstream import authors, collation, engines, phases, rl, schedule, scratch, sizes
 from ..upstream.kinds import Trainer, is_rl
@@ -43,6 +44,8 @@ def _obstacle(context: Context) -> str | None:
     trainer = context.trainer
     if context.engine.takes_model_apart or engines.edits_in_backward(trainer):
         return f"it is not available under {context.engine.name}, or with an optimizer that updates during backward"
+    if not can_restore_generator(trainer.args.device):
+        return f"it would move the random generator of {trainer.args.device}, which cannot be restored"
     if trainer.train_dataset is None or is_stream(trainer.train_dataset) or not len(trainer.train_dataset):
         return "it needs a training set whose rows can be picked"
     if collation.has_own_loader(trainer):
@@ -107,17 +110,21 @@ class Rehearsal:
         loss.mean().backward()
 
     def _timed(self, work: Callable[[], Any]) -> tuple[Any, float]:
-        wait = torch.get_device_module(self._device).synchronize
-        wait()
-        start, result = time.perf_counter(), work()
-        wait()
+        self._wait_for_device()
+        start = time.perf_counter()
+        result = work()
+        self._wait_for_device()
         return result, time.perf_counter() - start
+
+    def _wait_for_device(self) -> None:
+        """A read comes after all the work that is queued, on any backend."""
+        torch.zeros((), device=self._device).item()
 
     @contextmanager
     def _peak(self) -> Iterator[Callable[[], int]]:
-        """On a device, the optimizer's state is really allocated. On a CPU, the peak is added up."""
-        module = torch.get_device_module(self._device)
-        if hasattr(module, "max_memory_allocated"):
+        """A device that counts its memory really gets the optimizer's state. On any other, the peak is added up."""
+        if _counts_memory(self._device):
+            module = torch.get_device_module(self._device)
             module.reset_peak_memory_stats(self._device)
             ballast = torch.empty(self._optimizer_bytes, dtype=torch.uint8, device=self._device)
             yield lambda: int(module.max_memory_allocated(self._device))
@@ -145,7 +152,7 @@ class Rehearsal:
         steps, lengths = schedule.planned_steps(self._trainer, before_train=True), samples.lengths(longest)
         message = (
             f"the longest batch{f' has {samples.length_words(lengths)}, and' * bool(lengths)} ran forward and "
-            f"backward.\nPeak memory: {'about ' * (self._device.type == 'cpu')}{sizes.in_words(memory)}, with "
+            f"backward.\nPeak memory: {'about ' * (not _counts_memory(self._device))}{sizes.in_words(memory)}, with "
             f"{sizes.in_words(self._optimizer_bytes)} for the optimizer's state.\n"
             f"A checkpoint: {sizes.in_words(self._checkpoint_bytes)}.\n"
             f"Time: about {timedelta(seconds=round(seconds * (steps or 0)))} for {steps or 0:,} steps of "
@@ -172,6 +179,12 @@ class Rehearsal:
             where = f"the {phase}" if phase in ("generation", "reward functions") else name
             message = f"{where} raised {text}\nThe run would meet this too. Mend it before you start the job."
             self.found.append(finding("rehearsal_failed", message, part=where, exception=text, traceback=traceback))
+
+
+def _counts_memory(device: torch.device) -> bool:
+    """Whether the backend keeps a peak of its memory, as CUDA does. The CPU and MPS do not."""
+    module = torch.get_device_module(device)
+    return hasattr(module, "max_memory_allocated") and hasattr(module, "reset_peak_memory_stats")
 
 
 def _longest_rows(trainer: Trainer, count: int) -> list[int]:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+import torch.distributed as dist
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
+from ..randomness import can_restore_generator
 from . import unsloth
 from .kinds import Trainer
 
@@ -57,6 +59,10 @@ def engine_of(trainer: Trainer) -> Engine:
     if updates_during_backward(trainer):
         features = engine.features & {VERIFY_LOAD, PROOF}
         return replace(engine, name="an optimizer that updates during backward", features=features)
+    device = trainer.args.device
+    if REPLAY in engine.features and not can_restore_generator(device):
+        name = f"{engine.name} on {device.type}, whose random generator cannot be restored"
+        return replace(engine, name=name, features=engine.features - {REPLAY})
     return engine
 
 
@@ -75,9 +81,28 @@ def edits_in_backward(trainer: Trainer) -> bool:
     return hooked or updates_during_backward(trainer)
 
 
+def why_unguarded(trainer: Trainer) -> str | None:
+    """Why this trainer's loop, evaluations and saves must be left to upstream, or `None`.
+
+    XLA queues a whole step and then runs it as one program. To read a loss earlier runs the passes twice, and to keep
+    their results cuts the program in two, which changes the weights' last bits. A rank that cannot reach the others
+    must not act alone, or they would wait for it.
+    """
+    if _runs_on_xla(trainer):
+        return "under XLA a step cannot be read without running it twice"
+    if trainer.args.world_size > 1 and not (dist.is_available() and dist.is_initialized()):
+        return "its ranks do not communicate through torch.distributed"
+    return None
+
+
+def _runs_on_xla(trainer: Trainer) -> bool:
+    """Where `torch_xla` is installed, upstream steps and saves in XLA's way, whatever the device is."""
+    return bool(is_torch_xla_available()) or trainer.args.device.type == "xla"
+
+
 def _distribution(trainer: Trainer) -> Engine:
     state = trainer.accelerator.state
-    if is_torch_xla_available() or is_sagemaker_mp_enabled():
+    if _runs_on_xla(trainer) or is_sagemaker_mp_enabled():
         return XLA
     if trainer.is_deepspeed_enabled:
         return ZERO3 if state.deepspeed_plugin.zero_stage == 3 else DEEPSPEED

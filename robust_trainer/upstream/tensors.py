@@ -131,7 +131,9 @@ def state_of(model: nn.Module) -> dict[str, torch.Tensor]:
 def identity(tensor: torch.Tensor) -> Hashable:
     """The same for tensors that share their values."""
     values = readable(tensor)
-    return id(tensor) if values is None else (values.device, values.data_ptr(), values.shape, values.stride())
+    if values is None or not values.data_ptr():  # XLA gives every tensor the address 0
+        return id(tensor)
+    return values.device, values.data_ptr(), values.shape, values.stride()
 
 
 def aliases(weights: Mapping[str, torch.Tensor]) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""A reading of the generators is reused while they stand still, and must never be stale."""
+"""A reading of the generators is their present state, whatever has moved them."""
 
 import random
 
