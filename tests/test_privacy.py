@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.integrations import CometCallback
 
 import kit
+from kit import ranks
 from kit.faults import On, lora, poisoned, trained
 from robust_trainer import Check, TrainingFault, cli
 from robust_trainer.incidents import check_skipped, finding, quoted
@@ -303,15 +304,26 @@ def test_a_tracker_that_the_script_starts_during_the_run(library, client, is_on,
     assert (SECRET in exposed()) == (not is_on)
 
 
+@pytest.mark.stackless
+@pytest.mark.distributed
+@ranks.on_two_ranks
+def test_a_tracker_on_the_first_rank_holds_for_all():
+    if ranks.rank() == 0:
+        sys.modules["dvclive"] = SimpleNamespace()
+    trainer = ranks.make("ddp", "SFTTrainer", cls=poisoned("SFTTrainer", {1}), guard={"on_non_finite": "raise"})
+    with pytest.raises(TrainingFault, match="left out") as raised:
+        trainer.train()
+    assert trainer.incidents[-1].details["samples"][0] not in str(raised.value)
+
+
 @pytest.mark.parametrize("started_by", ["report_to", "the script"])
 def test_the_real_wandb_hears_of_the_fault_and_gets_no_row(started_by, monkeypatch, tmp_path):
     wandb = pytest.importorskip("wandb")
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
-    if not (child := os.fork()):  # W&B wraps the streams of its process for good
+    if not (child := os.fork()):  # W&B starts threads and a service, which must not outlive the test
         try:
-            sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
             logging.getLogger("robust_trainer").addHandler(logging.lastResort)
             if started_by == "the script":
                 wandb.init()
