@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..incidents import step_aside_on_error
 from ..upstream import chat
 from ..upstream.kinds import Trainer, is_rl, tokenizer_of
 from .expectations import is_stored
@@ -38,9 +39,10 @@ def conversations(trainer: Trainer, templated: Any) -> list[Rendered]:
 def text_of(message: chat.Message) -> str:
     """What a message says, with the names of the tools that it calls."""
     content = message.get("content", "")
-    parts = [content] if isinstance(content, str) else [each.get("text") or "" for each in content]
-    calls = [(each.get("function") or each).get("name") or "" for each in message.get("tool_calls", ())]
-    return "\n".join([*parts, *calls])
+    with step_aside_on_error("the messages have a form that only their template knows"):
+        parts = [content] if isinstance(content, str) else [each.get("text") or "" for each in content]
+        calls = [(each.get("function") or each).get("name") or "" for each in message.get("tool_calls", ())]
+        return "\n".join([*parts, *calls])
 
 
 def _agree(text: str, row: chat.Row, tokenizer: Any) -> bool:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import PretrainedConfig
+
 from ..upstream.language_model import base_model
 from ..upstream.pretrained import token_ids
 
@@ -46,7 +48,9 @@ class SpecialTokens:
 def special_tokens(tokenizer: Any, model: Any) -> SpecialTokens:
     """From `tokenizer`; without one, from the model's configuration, which may hold mere defaults."""
     base = base_model(model)
-    config = base.config.get_text_config()
+    config = getattr(base, "config", None)
+    if isinstance(config, PretrainedConfig):
+        config = config.get_text_config()
     owners = tokenizer, getattr(base, "generation_config", None) if tokenizer is not None else config
     stops = frozenset(token for owner in owners for token in token_ids(getattr(owner, "eos_token_id", None)))
     if tokenizer is None:

@@ -143,7 +143,7 @@ class Table:
             found = {name: _dtype(schema.field(name).type) for name in KNOWN if name in schema.names}
         else:
             sample = [_fields(row) for row in data[:16]] or [{"input_ids": []}]
-            self.names = set(sample[0])
+            self.names = {name for name in sample[0] if isinstance(name, str)}
             found = {name: np.dtype(np.int64) for name in KNOWN if name in sample[0] and _holds_integers(sample, name)}
         self.types: dict[str, np.dtype[Any]] = {name: dtype for name, dtype in found.items() if dtype is not None}
         self._lead = next((name for name in _LEADING if name in self.types), "input_ids")
@@ -174,7 +174,8 @@ class Table:
         """The number of tokens in each row, without reading one."""
         if not isinstance(self._data, Dataset):
             cells = (_fields(row).get(self._lead) for row in self._data)
-            return np.fromiter((0 if cell is None else len(cell) for cell in cells), np.int64, len(self))
+            with step_aside_on_error(f"some rows' {self._lead} is no list"):
+                return np.fromiter((0 if cell is None else len(cell) for cell in cells), np.int64, len(self))
         stored = _lengths(self._data.data.column(self._lead))
         return stored if self._order is None else stored[self._order]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from datasets import Dataset
 from PIL import Image
 
 import kit
@@ -104,6 +105,66 @@ def test_rows_may_hold_any_object(extra, kind_of_data):
     trainer = kit.make(data=kind_of_data(rows), init={"data_collator": collate}, remove_unused_columns=False)
     assert [each.code for each in trainer.check() if each.severity != "info"] == []
     trainer.train()
+    assert kit.alarms(trainer) == []
+
+
+class OwnConfig(transformers.PretrainedConfig):
+    model_type = "own"
+
+
+class OwnForCausalLM(transformers.PreTrainedModel):
+    config_class = OwnConfig
+
+    def __init__(self):
+        super().__init__(OwnConfig())
+        self.table = torch.nn.Parameter(torch.eye(64))
+        self.post_init()
+
+    def forward(self, input_ids, labels, position_ids=None, attention_mask=None):
+        return {"loss": torch.nn.functional.cross_entropy(self.table[input_ids].flatten(0, 1), labels.flatten())}
+
+
+def packed_rows_for_an_unknown_model():
+    rows = kit.dataset("Trainer").map(lambda _: {"position_ids": [0, 1, 2, 3, 0, 1, 2, 3, 4]})
+    return kit.make(model=OwnForCausalLM(), data=rows)
+
+
+def rows_that_only_the_collator_understands():
+    stored = kit.dataset("Trainer").to_list()
+    rows = [{**row, 0: number, "text": {(1, 2): 3}} for number, row in enumerate(stored)]
+    rows[-1]["input_ids"] = 7
+
+    def collate(batch):
+        return transformers.default_data_collator([stored[row[0]] for row in batch])
+
+    return kit.make(data=rows, init={"data_collator": collate}, remove_unused_columns=False)
+
+
+def messages_that_only_the_template_understands():
+    tokenizer = kit.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content.words }} {% endfor %}</s>"
+    chats = [
+        [{"role": role, "content": {"words": text}} for role in ("user", "assistant")] for text in kit.sentences(16)
+    ]
+    return kit.make("SFTTrainer", data=Dataset.from_dict({"messages": chats}), init={"processing_class": tokenizer})
+
+
+def evaluation_sets_in_a_list():
+    return kit.make(init={"eval_dataset": [kit.dataset("Trainer", seed=1)]})
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        packed_rows_for_an_unknown_model,
+        rows_that_only_the_collator_understands,
+        messages_that_only_the_template_understands,
+        evaluation_sets_in_a_list,
+    ],
+)
+def test_an_unusual_set_up_breaks_no_check(build):
+    trainer = build()
+    assert trainer.train().global_step == 4
     assert kit.alarms(trainer) == []
 
 

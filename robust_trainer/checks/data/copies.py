@@ -35,9 +35,7 @@ class Copies(Check):
         if others and Table(stored[TRAINING_SET]).bytes_in(others) > _MOST_BYTES:
             yield check_skipped(self.name, f"it would have to read over {_MOST_BYTES >> 20} MB that are not tokens")
             return
-        comparable = {
-            name: each for name, each in stored.items() if others is not None and Table(each).names >= {*others}
-        }
+        comparable = {name: each for name, each in stored.items() if others is not None and _has(each, others)}
         unread = [name for name in sets if name not in (TRAINING_SET, *comparable) and is_used(run.trainer, name)]
         if unread and run.wants("eval_overlap"):
             yield check_skipped(f"The search for training rows in {unread[0]}", "not both are stored as they are used")
@@ -48,6 +46,12 @@ class Copies(Check):
             identity = [arrow.identity(held[name], others, is_used(run.trainer, name)) for name in comparable]
             conclude = partial(_conclude, run, expected, list(comparable))
             yield Survey(self.name, identity if all(identity) else None, readers, conclude)
+
+
+def _has(dataset: Any, others: list[str]) -> bool:
+    """Whether `dataset` has the columns by which rows are compared."""
+    table = Table(dataset)
+    return table.names >= {*others} if others else "input_ids" in table.types
 
 
 def _unpacked(run: Run, name: str, dataset: Any) -> Any:

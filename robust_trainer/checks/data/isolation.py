@@ -82,9 +82,11 @@ def _packed_columns(dataset: Any, strategy: str | None) -> list[str] | None:
 
 def _documents(trainer: Trainer, expected: Expectations) -> list[list[int]]:
     """Three documents of ordinary tokens, with none in common."""
-    tokenizer, config = tokenizer_of(trainer), language_model.base_model(trainer.model).config.get_text_config()
+    tokenizer = tokenizer_of(trainer)
+    with step_aside_on_error("the model does not tell the size of its vocabulary"):
+        config = language_model.base_model(trainer.model).config.get_text_config()
+        size = min(expected.vocabulary or config.vocab_size, 10_000)
     special = {getattr(config, "pad_token_id", None), *(tokenizer.all_special_ids if tokenizer is not None else ())}
-    size = min(expected.vocabulary or config.vocab_size, 10_000)
     tokens = [token for token in range(size // 8, size, max(size // 32, 1)) if token not in special]
     if len(tokens) < 3 * _LENGTH:
         raise CannotCheck("the vocabulary is too small")

@@ -69,7 +69,8 @@ def _data(dataset: Any) -> dict[str, Any]:
         return {"rows": len(dataset)}
     digest = xxhash.xxh3_64()
     for row in chat.read(dataset, spread(len(dataset), _ROWS), _COLUMNS):
-        digest.update(json.dumps({name: _plain(cell) for name, cell in row.items()}, default=lambda _: None).encode())
+        cells = {name: _plain(cell) for name, cell in row.items()}
+        digest.update(json.dumps(cells, default=lambda _: None, skipkeys=True).encode())
     return {"rows": len(dataset), "digest": digest.hexdigest()}
 
 
