@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 import traceback
+from contextlib import ExitStack
 from multiprocessing.connection import wait
 
 import torch
@@ -140,11 +141,41 @@ def make(engine, kind="Trainer", *, deepspeed=None, **settings):
     AcceleratorState.__init__ = keep_fsdp
     FullStateDictConfig.offload_to_cpu = property(lambda _: False, lambda *_: None)  # FSDP1 on a CPU crashes on it
     os.environ["FSDP_VERSION"] = engine[-1]
+    let_fsdp2_run_on_the_cpu()
     config = {"version": int(engine[-1]), "sync_module_states": False, "cpu_ram_efficient_loading": False}
     try:
         return kit.make(kind, fsdp=True if TRANSFORMERS_5 else "full_shard auto_wrap", fsdp_config=config, **settings)
     finally:
         AcceleratorState.__init__ = original
+
+
+def let_fsdp2_run_on_the_cpu():
+    """In torch 2.6, FSDP2 needs a GPU even under stock. This lends the CPU the three things that it lacks."""
+    if hasattr(torch.cpu.Stream, "record_event"):
+        return
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+
+    reduce_scatter = dist.reduce_scatter_tensor
+    copy_out = _fsdp_param_group.foreach_all_gather_copy_out
+
+    def reduce_scatter_or_average(output, input, op=dist.ReduceOp.SUM, group=None, async_op=False):
+        if op != dist.ReduceOp.AVG:
+            return reduce_scatter(output, input, op, group, async_op)
+        reduce_scatter(output, input, dist.ReduceOp.SUM, group)
+        output.div_(dist.get_world_size(group))
+        return None
+
+    def copy_out_unseen_by_autograd(result, weights, group):
+        with ExitStack() as stack:
+            for weight in weights:
+                for output in weight.all_gather_outputs:
+                    stack.enter_context(torch.autograd._unsafe_preserve_version_counter(output))
+            copy_out(result, weights, group)
+
+    torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda *_: None
+    dist.reduce_scatter_tensor = reduce_scatter_or_average
+    _fsdp_param_group.foreach_all_gather_copy_out = copy_out_unseen_by_autograd
 
 
 def trained(engine, *args, resume=None, callbacks=(), **settings):
