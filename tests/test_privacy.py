@@ -26,6 +26,9 @@ from robust_trainer.incidents import check_skipped, finding, quoted
 from robust_trainer.launch.preflight import vet
 from robust_trainer.privacy import without_data
 
+with contextlib.suppress(ImportError):
+    import wandb  # noqa: F401  # it hooks the streams at import, and a test that captures has others for a while
+
 SECRET = "xyzzy"
 ROWS = [f'{SECRET} said "{SECRET}" {number} {SECRET}' for number in range(16)]
 CHATML = (
@@ -318,7 +321,7 @@ def test_a_tracker_on_the_first_rank_holds_for_all():
 
 @pytest.mark.parametrize("started_by", ["report_to", "the script"])
 def test_the_real_wandb_hears_of_the_fault_and_gets_no_row(started_by, monkeypatch, tmp_path):
-    wandb = pytest.importorskip("wandb")
+    client = pytest.importorskip("wandb")
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
@@ -326,9 +329,9 @@ def test_the_real_wandb_hears_of_the_fault_and_gets_no_row(started_by, monkeypat
         try:
             logging.getLogger("robust_trainer").addHandler(logging.lastResort)
             if started_by == "the script":
-                wandb.init()
+                client.init()
             make(cls=poisoned("SFTTrainer", {1}), report_to="wandb" if started_by == "report_to" else "none").train()
-            wandb.teardown()
+            client.teardown()
         finally:
             os._exit(0)
     os.waitpid(child, 0)
