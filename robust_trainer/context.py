@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .checkpoints.scan import Baseline
 from .checkpoints.witness import Witness
@@ -23,7 +23,25 @@ from .upstream.chat import Given
 from .upstream.engines import engine_of
 from .upstream.kinds import Trainer
 from .upstream.preparing import Preparation
+from .upstream.saving import RotationSwitch
 from .upstream.trackers import has_tracker_callback
+
+Phase = Literal[
+    "set-up",
+    "training loop",
+    "data loading",
+    "forward pass",
+    "backward pass",
+    "generation",
+    "reward functions",
+    "update",
+    "callbacks",
+    "logging",
+    "evaluation",
+    "save",
+    "loading of a checkpoint",
+]
+_WHOLE_PHASES: tuple[Phase, ...] = ("evaluation", "save", "loading of a checkpoint")  # all within them counts as them
 
 
 @dataclass
@@ -39,6 +57,7 @@ class Memory:
     witness: Witness | None = None  # only while a save is under way
     history: History = field(default_factory=History)
     last_good: Path | None = None
+    rotation: RotationSwitch = field(default_factory=RotationSwitch)
     too_large: dict[str, float] = field(default_factory=dict)  # the smallest size for which memory ran out, by mode
 
     def begin_run(self) -> None:
@@ -61,7 +80,9 @@ class Progress:
     """Where the run is, for the thread that watches it and for the words about its end.
 
     Attributes:
+        phase: What the training thread is doing; after an exception, what it was doing.
         loops: How often upstream has entered its loop.
+        first_step: The step that the loop has started from.
         batches: How many have been begun, in training and in evaluations.
         batch: The one that is under way.
         unsplit: Why it was not run in pieces when memory ran out.
@@ -69,12 +90,31 @@ class Progress:
         is_over: The last step has been taken.
     """
 
+    phase: Phase = "set-up"
     loops: int = 0
+    first_step: int = 0
     batches: int = 0
     batch: Any = None
     unsplit: str = ""
     slow_until: float = math.inf
     is_over: bool = False
+
+    def begin_loop(self) -> None:
+        self.phase = "training loop"
+        self.loops += 1
+        self.batch = None
+        self.unsplit = ""
+        self.slow_until = math.inf
+        self.is_over = False
+
+    @contextmanager
+    def doing(self, phase: Phase) -> Iterator[None]:
+        """Sets the phase for a block. An exception leaves it set, so that whoever catches it can read it."""
+        outer = self.phase
+        if outer not in _WHOLE_PHASES:
+            self.phase = phase
+        yield
+        self.phase = outer
 
 
 class Context:
@@ -137,6 +177,12 @@ class Context:
         if not (unknown := sorted(self.config.severity.keys() - known)):
             return None
         return f"GuardConfig.severity names {unknown}, but must be keyed by these codes: {', '.join(sorted(known))}."
+
+    def why_no_rescue(self) -> str:
+        """Why this run's last finished step is never saved on a signal or an exception; empty if it is."""
+        if not self.config.rescue:
+            return "rescue is off"
+        return 'save_strategy is "no"' if self.trainer.args.save_strategy == "no" else ""
 
     def allows(self, feature: str) -> bool:
         """Whether the engine has this feature. If not, the run says so, once."""

@@ -11,7 +11,15 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 # The built-in codes by default severity. They stand here, and not only in their checks, because the type checker,
 # `GuardConfig` and the report must know them without importing torch.
-InfoCode = Literal["already_finished", "check_skipped", "data_summary", "non_finite_loss", "rehearsal", "spike"]
+InfoCode = Literal[
+    "already_finished",
+    "check_skipped",
+    "data_summary",
+    "earlier_attempt",
+    "non_finite_loss",
+    "rehearsal",
+    "spike",
+]
 WarningCode = Literal[
     "adapter_misconfigured",
     "best_model_wrong",

@@ -101,8 +101,11 @@ class Journal:
         """The incident as it may be printed, written, raised or handed to a callback."""
         return without_data(incident) if self.is_tracked() else incident
 
-    def record(self, found: Incident, *, recovered: bool = False) -> None:
-        """Records an incident, and raises `TrainingFault` if it is an error from which the run has not `recovered`."""
+    def record(self, found: Incident, *, recovered: bool = False, printed: bool = False) -> None:
+        """Records an incident, and raises `TrainingFault` if it is an error from which the run has not `recovered`.
+
+        The first warning of each code is printed. A note is only if it asks to be `printed`.
+        """
         incident, history = graded(found, self.config), self.history
         if incident is None or self._said_before(incident):
             return
@@ -119,7 +122,7 @@ class Journal:
             if incident.severity == "warning" and history.warnings[incident.code] == 1:
                 logger.warning("%s", incident)
             elif incident.severity == "info" and count == 1:
-                logger.info("%s", incident)
+                logger.log(logging.WARNING if printed else logging.INFO, "%s", incident)
         if not history.telling:  # a listener may cause incidents itself, and would then be called without end
             history.telling = True
             try:

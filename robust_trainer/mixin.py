@@ -14,8 +14,8 @@ from .checks.base import Check, validate
 from .config import GuardConfig
 from .context import Context, Memory
 from .data import origins
+from .guard.loop import unguarded
 from .incidents import Incident
-from .loop import unguarded
 from .ranks import Ranks
 from .session import Session
 from .step.metrics import is_guard_key
@@ -201,6 +201,7 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "_push_from_checkpoint": _in_session(Session.upload),
     "save_model": _if_guarded(Session.save_model),
     "_save": _if_guarded(Session.write_model),
+    "_save_checkpoint": _in_session(Session.save_checkpoint),
 }
 for _name, _handler in _OVERRIDES.items():
     _override(_name, _handler)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .incidents import INCIDENTS_FILE, Code, Incident
-from .survival.status import LOG_FILE, STATUS_FILE
+from .monitor.status import LOG_FILE, STATUS_FILE
 
 PAGE_MARK = '<meta name="generator" content="robust-trainer report">'
 _HEAD = 512  # bytes

@@ -14,16 +14,16 @@ from .checkpoints import resume, rollback, verify, weights
 from .checkpoints.witness import Witness
 from .checks.runner import Runner
 from .context import Context
+from .guard.loop import Loop, LoopCall, unguarded
 from .incidents import KNOWN_CODES, Incident, finding
 from .journal import graded
-from .loop import Loop, unguarded
+from .monitor.run_monitor import RunMonitor
 from .privacy import private_files
 from .ranks import Ranks
 from .step import evaluation
 from .step.metrics import is_guard_key
 from .step.rewards import Rewards
 from .survival.rehearsal import rehearse
-from .survival.vigil import Vigil
 from .upstream import hub, notebook, training_loop
 from .upstream.calls import Args, Argument, Kwargs
 from .upstream.seams import Seam, Seams
@@ -39,7 +39,7 @@ class Session:
         self._rewards = Rewards(context)
         self._origin = resume.Origin()
         self._loop: Loop | None = None
-        self._vigil: Vigil | None = None
+        self._monitor: RunMonitor | None = None
 
     def check(self, rehearses: bool) -> list[Incident]:
         """Every finding that needs no training step, without raising. Only a rehearsal may make a collective."""
@@ -79,7 +79,7 @@ class Session:
             return result
         finally:
             try:
-                self._end_vigil(handled)
+                self._close_monitor(handled)
             finally:
                 context.journal.summarise()
 
@@ -87,22 +87,28 @@ class Session:
         """Upstream may enter its loop several times in one `train()`, to find a batch size."""
         loaded = Path(given) if (given := Argument.RESUMED.of(args, kwargs)) else None
         if loaded != self._origin.checkpoint:  # a subclass's `train` has made its own choice
-            self._origin = resume.starting_from(self._context, loaded, [])
+            self._origin = resume.starting_from(self._context, loaded)
         is_outside_train, handled = vars(self._trainer).get("_guard_session") is not self, sys.exception()
-        self._vigil = self._vigil or Vigil(self._context)
-        self._loop = Loop(self._context, self._rewards, self._vigil, Argument.TRIAL.of(args, kwargs), self._origin)
+        self._monitor = self._monitor or RunMonitor(self._context)
+        loop_call = LoopCall(
+            origin=self._origin,
+            trial=Argument.TRIAL.of(args, kwargs),
+            ignored_keys=Argument.IGNORED_KEYS.of(args, kwargs),
+        )
+        self._loop = Loop(self._context, self._rewards, self._monitor, loop_call)
         try:
             return self._loop.run(partial(call, *args, **kwargs))
         finally:
             if is_outside_train:  # a subclass's `train` never called ours
-                self._end_vigil(handled)
+                self._close_monitor(handled)
 
     def evaluation_loop(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         prefix = Argument.PREFIX.of(args, kwargs) or "eval"
-        return evaluation.evaluate(self._context, self._rewards, partial(call, *args, **kwargs), prefix, self._loop)
+        training = self._loop.training if self._loop else None
+        return evaluation.evaluate(self._context, self._rewards, partial(call, *args, **kwargs), prefix, training)
 
     def evaluate(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        with Seams(self._trainer) as seams:
+        with Seams(self._trainer) as seams, self._context.progress.doing("evaluation"):
             notebook.keep_from_table(seams, self._trainer, is_guard_key)
             metrics = call(*args, **kwargs)
         if isinstance(metrics, dict):
@@ -110,12 +116,20 @@ class Session:
         return metrics
 
     def upload(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        with Seams(self._trainer) as seams:
+        with Seams(self._trainer) as seams, self._context.memory.rotation.resumed(self._trainer.args):
             hub.keep_back(seams, [*private_files(Path(str(self._trainer.args.output_dir)))])
             return call(*args, **kwargs)
 
+    def save_checkpoint(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Upstream's own save. What a subclass does after it must find `save_total_limit` as it was."""
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._context.memory.rotation.resume(self._trainer.args)
+
     def save_model(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if self._loop is not None and self._loop.is_saving():  # the weights have just been scanned
+        training = self._loop.training if self._loop else None
+        if training and training.checkpoints.is_saving:  # the weights have just been scanned
             return call(*args, **kwargs)
         with self._proving(args, kwargs) as witness:
             return weights.save_if_finite(self._context, partial(call, *args, **kwargs), witness.stand_down)
@@ -136,16 +150,16 @@ class Session:
         if context.memory.witness is not None:
             yield context.memory.witness
             return
-        with context.witnessed(Argument.OUTPUT_DIR.of(args, kwargs)) as witness:
+        with context.witnessed(Argument.OUTPUT_DIR.of(args, kwargs)) as witness, context.progress.doing("save"):
             yield witness
         checks = self._checks()
         for proof in witness.proofs():
             checks.call("on_model_saved", context.steps_done, proof)
 
-    def _end_vigil(self, handled: BaseException | None) -> None:
+    def _close_monitor(self, handled: BaseException | None) -> None:
         """Call in `finally`. A script may train inside an `except` block, whose exception is `handled`."""
-        if self._vigil is not None:
-            self._vigil.close(None if sys.exception() is handled else sys.exception())
+        if self._monitor is not None:
+            self._monitor.close(None if sys.exception() is handled else sys.exception())
 
     def _checks(self) -> Runner:
         """Outside the loop the ranks may never meet again, so there each records its own findings."""
@@ -157,4 +171,5 @@ class Session:
 
     def _load_weights(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         checkpoint = Path(Argument.CHECKPOINT.of(args, kwargs))
-        return verify.verified(self._context, checkpoint, Seam.LOAD_WEIGHTS, partial(call, *args, **kwargs))
+        with self._context.progress.doing("loading of a checkpoint"):
+            return verify.verified(self._context, checkpoint, Seam.LOAD_WEIGHTS, partial(call, *args, **kwargs))

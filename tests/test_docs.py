@@ -8,9 +8,9 @@ import pytest
 import kit
 import robust_trainer
 from robust_trainer import GuardConfig, Incident
-from robust_trainer.checkpoints.record import Record
+from robust_trainer.checkpoints.state_file import SavedState
 from robust_trainer.incidents import DEFAULT_SEVERITY, finding
-from robust_trainer.survival.status import Status
+from robust_trainer.monitor.status import Status
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -56,7 +56,9 @@ def test_the_configuration_page_is_in_step_with_the_code():
 
 
 def test_every_field_of_the_state_file_is_documented():
-    assert [each.name for each in dataclasses.fields(Record) if f"`{each.name}`" not in page("checkpoints.md")] == []
+    assert [
+        each.name for each in dataclasses.fields(SavedState) if f"`{each.name}`" not in page("checkpoints.md")
+    ] == []
 
 
 @pytest.mark.parametrize("source", PAGES, ids=lambda path: path.name)

@@ -10,8 +10,7 @@ from torch import nn
 
 from ..upstream import adapters, layout, loading
 from ..upstream.tensors import as_real, identity, leading_values, readable
-from .fingerprints import Fingerprints
-from .tensor_files import readers
+from .tensor_files import DamagedFile, readers
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -42,28 +41,17 @@ class UnreadableFile(Exception):
 class Comparer:
     """Compares files with `live`. Where that holds shards, `whole` has the weights as an engine has gathered them."""
 
-    def __init__(self, live: Weights, whole: Weights, in_shards: bool, fingerprints: Fingerprints) -> None:
+    def __init__(self, live: Weights, whole: Weights, in_shards: bool) -> None:
         self._live, self._whole, self._in_shards = live, {**live, **whole}, in_shards
-        self._fingerprints, self._result = fingerprints, Comparison()
+        self._result = Comparison()
 
     def model(self, model: nn.Module, folder: Path) -> Comparison:
         try:
             files = layout.pretrained_files(folder)
         except ValueError as error:
             raise UnreadableFile(error) from None
-        stored = self._open(files)
-        keys, waiting = {read: key for key, read in stored.items()}, []
-        for name, read in loading.as_loaded(model, stored, self._whole):
-            if read in keys and name in self._live:  # a fused tensor would hold its memory while it waited
-                waiting.append((name, read, identity(self._live[name])))
-            else:
-                self._compare(name, read)
-        for name, read, weight in waiting:
-            if self._fingerprints.match(keys[read], weight):
-                self._result.names.add(name)
-                self._result.given.add(weight)
-            else:
-                self._compare(name, read)
+        for name, read in loading.as_loaded(model, self._open(files), self._whole):
+            self._compare(name, read)
         return self._result
 
     def adapters(self, model: nn.Module, folder: Path) -> Comparison:
@@ -89,7 +77,7 @@ class Comparer:
         for file in files:
             try:
                 found |= dict(readers(file))
-            except Exception as error:
+            except DamagedFile as error:
                 how = f"does not load ({error})" if file.exists() else "is missing"
                 raise UnreadableFile(f"{file.name} {how}") from None
         self._result.files += files

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
+from ..files import replacing
 from ..upstream import adapters, authors, engines, layout, loading, saving
 from ..upstream.kinds import Trainer
 from ..upstream.language_model import without_wrappers
@@ -16,7 +17,6 @@ from ..upstream.seams import Seam
 from ..upstream.tensors import all_weights, identity, plain_name, readable, state_of
 from . import trained
 from .comparison import Comparer, Comparison, UnreadableFile, Weights
-from .fingerprints import Fingerprints
 
 UNSAVED_FILE = "unsaved_weights.safetensors"
 OWN_LAYOUT = "the script saves the model in a layout of its own"
@@ -30,6 +30,7 @@ class Proof:
         folder: Where it was saved.
         is_checkpoint: It is a checkpoint, and not the work of a call of `save_model`.
         skipped: Why there is no verdict; empty if there is one.
+        error: The exception that is the reason for that, if one is.
         defect: What is wrong with the files as such.
         missing: The weights that the files do not have.
         altered: Those that they have with other values.
@@ -42,6 +43,7 @@ class Proof:
     folder: Path
     is_checkpoint: bool
     skipped: str = ""
+    error: Exception | None = None
     defect: str = ""
     missing: list[str] = field(default_factory=list)
     altered: list[str] = field(default_factory=list)
@@ -55,22 +57,13 @@ class Proof:
         return not self.skipped and bool(self.defect or self.missing or self.altered or self.misfits)
 
 
-def begin_proof(trainer: Trainer, fingerprints: Fingerprints) -> None:
-    """Call as upstream begins to write. A script's writer, or an engine, might edit or free the weights meanwhile."""
-    with suppress(Exception):  # as when no thread can be started
-        engine = engines.engine_of(trainer)
-        is_plain = engines.PROOF in engine.features and not engine.sharded and not adapters.configs(trainer.model)
-        if is_plain and not saving.has_own_writer(trainer):
-            fingerprints.take_live(trainer.model.parameters())
+def prove(trainer: Trainer, start: Proof, gathered: Weights, tracked: Mapping[str, int]) -> Proof:
+    """Fills in a proof. An engine that shards has `gathered` the weights; `tracked` is from before the training.
 
-
-def prove(
-    trainer: Trainer, start: Proof, gathered: Weights, tracked: Mapping[str, int], fingerprints: Fingerprints
-) -> Proof:
-    """Fills in a proof. An engine that shards has `gathered` the weights; `tracked` is from before the training."""
-    fingerprints.take_stored(start.folder)
+    Raises `OSError` if a file cannot be read, which says nothing against the file.
+    """
     model, engine, folder = without_wrappers(trainer.model), engines.engine_of(trainer), start.folder
-    own_writer = not fingerprints.has_begun and saving.has_own_writer(trainer)  # `begin_proof` has asked
+    own_writer = saving.has_own_writer(trainer)
     subject, prefix = saving.saved_part(model) if own_writer and layout.has_config(folder) else (model, "")
     if obstacle := _obstacle(trainer, subject, folder, own_writer):
         return replace(start, skipped=obstacle)
@@ -78,7 +71,7 @@ def prove(
     whole = {plain_name(name): each for name, each in gathered.items()} if engine.sharded else {}
     without_hooks = engine.sharded or (own_writer and authors.intercepts_state(model))
     live = whole | (all_weights(model) if without_hooks else state_of(model))
-    comparer = Comparer(_below(prefix, live), _below(prefix, whole), engine.sharded, fingerprints)
+    comparer = Comparer(_below(prefix, live), _below(prefix, whole), engine.sharded)
     try:
         found = (comparer.adapters if adapters.configs(subject) else comparer.model)(subject, folder)
         defect = _defect(subject, folder, found, own_writer)
@@ -148,7 +141,8 @@ def _keep(file: Path, lost: Weights) -> Path | None:
         plain = {adapters.loaded_name(name): each for name, each in lost.items() if readable(each) is not None}
         if plain:
             file.parent.mkdir(parents=True, exist_ok=True)
-            save_file({name: each.detach().cpu().contiguous() for name, each in plain.items()}, file)
+            with replacing(file) as draft:
+                save_file({name: each.detach().cpu().contiguous() for name, each in plain.items()}, draft)
             return file
     file.unlink(missing_ok=True)
     return None

@@ -1,129 +1,238 @@
-"""Saves the last finished step when a signal or an exception is about to end the run."""
+"""Saves the last finished step when a signal or an exception is about to end the run.
 
+A rescue holds that step as an unbroken run would have gone on from it, or it is not written. It only adds: it deletes
+no checkpoint, and writes over none that is good.
+"""
+
+import io
 import shutil
-from contextlib import nullcontext, suppress
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..context import Context
-from ..incidents import printable, shorten
-from ..randomness import undisturbed
-from ..step.stepper import Stepper
-from ..survival.deaths import Rescued
-from ..upstream import authors, engines, layout, meeting, phases, saving
-from . import exactness, weights
-from .keeper import Keeper
+import torch
 
-_EVALUATION_OWED = "the evaluation that was due at this step did not finish, and is not repeated"
+from ..context import Context, Phase
+from ..data.expectations import is_stream
+from ..data.sample import spread
+from ..data.untouched import collating
+from ..incidents import exception_line
+from ..ranks import Ranks
+from ..step.stepper import Stepper
+from ..upstream import engines, layout, meeting, rl, saving, training_loop
+from ..upstream.kinds import Trainer, is_rl
+from ..upstream.versions import RESUMES_IN_OWN_ORDER
+from . import weights
+from .inspect import inspect
+from .last_step import LastStep
+from .manager import CheckpointManager
+
+_PASSES: tuple[Phase, ...] = ("forward pass", "backward pass", "generation")
+_ROWS_TRIED = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rescued:
+    """What became of the finished steps.
+
+    Attributes:
+        checkpoint: The one that holds them; `None` if there is none.
+        not_saved: Why there is none.
+        inexact: Why a run that is resumed from it will differ from an unbroken one.
+    """
+
+    checkpoint: Path | None = None
+    not_saved: str = ""
+    inexact: str = ""
 
 
 class Rescue:
-    """A rescue is an ordinary save at another moment. It never raises, and leaves the trainer as it found it."""
+    """An ordinary save at another moment. It raises no `Exception`, because the run has one to end with already."""
 
-    def __init__(self, context: Context, keeper: Keeper, stepper: Stepper, folder: Path, trial: Any) -> None:
-        self._context, self._trainer, self._keeper, self._stepper = context, context.trainer, keeper, stepper
-        self._folder, self._trial, self._first_step = folder, trial, context.steps_done
-        self._latest: tuple[int, Rescued] | None = None
+    def __init__(
+        self, context: Context, manager: CheckpointManager, stepper: Stepper, last_step: LastStep, trial: Any
+    ) -> None:
+        self._context = context
+        self._trainer = context.trainer
+        self._manager = manager
+        self._stepper = stepper
+        self._last_step = last_step
+        self._trial = trial
 
-    def refusal(self) -> str | None:
-        """Why this run is never rescued."""
-        if not self._context.config.rescue:
-            return "rescue is off"
-        return 'save_strategy is "no"' if self._trainer.args.save_strategy == "no" else None
+    def has_work(self) -> bool:
+        """Whether this loop has finished a step."""
+        return self._context.steps_done > self._context.progress.first_step
 
-    def together(self, before_evaluation: bool = False) -> Rescued:
-        """Between steps. Every rank must call this."""
-        reason = _EVALUATION_OWED if before_evaluation else exactness.obstacle(self._trainer)
-        return self._attempt(reason, alone=False, is_last=not before_evaluation)
+    def is_hindered(self) -> bool:
+        """Whether this rank cannot save now, but may be able to when another step has ended."""
+        with suppress(Exception):
+            return self.has_work() and not self._manager.current_save() and bool(self._passing_obstacle())
+        return False
+
+    def save(self, failed_in: Phase | None = None, all_ranks: bool = True) -> Rescued:
+        """Saves the step. `failed_in` is the phase of the exception that ends the run, if one does.
+
+        With `all_ranks`, every rank must call this. Without, it makes no collective call.
+        """
+        context = self._context
+        if reason := context.why_no_rescue():
+            return Rescued(not_saved=reason)
+        if not self.has_work():
+            return Rescued(not_saved="no step had been finished")
+        if not all_ranks and (reason := self._needs_others()):
+            return Rescued(not_saved=reason)
+        ranks = context.ranks if all_ranks else Ranks(context.ranks.device, distributed=False)
+        # A step that breaks may be the first sign of ruined weights, and then speaks for no checkpoint.
+        has_broken_in_step = failed_in is not None and bool(self._stepper.recorder.batches)
+        try:
+            with _console_held():
+                rescued = self._save(ranks, failed_in)
+                if all_ranks and (self._manager.trouble() or not has_broken_in_step):
+                    self._manager.close()
+        except Exception as error:
+            may_quote_a_row = context.journal.is_tracked() and not isinstance(error, OSError)
+            words = type(error).__name__ if may_quote_a_row else exception_line(error)
+            return Rescued(not_saved=f"the save raised {words}")
+        return rescued
 
     def as_it_stands(self) -> Rescued:
         """After the loop, where the ranks no longer meet."""
-        if self._keeper.is_up_to_date():
-            return Rescued(layout.checkpoint_at(self._folder, self._context.steps_done))
-        return Rescued(None, "the training loop had ended")
+        if save := self._manager.current_save():
+            return Rescued(checkpoint=save.target)
+        return Rescued(not_saved="the training loop had ended")
 
-    def in_evaluation(self) -> None:
-        """The machine may go before the evaluation ends. A script's own evaluation may have swapped the weights."""
-        is_saved = self._latest is not None and self._latest[0] == self._context.steps_done
-        if not is_saved and not authors.overrides(self._trainer, "evaluate", "evaluation_loop", "prediction_step"):
-            self._unless_others_are_needed(_EVALUATION_OWED, is_last=False)
+    def upload(self, rescued: Rescued) -> None:
+        """Sends the checkpoint to the Hub if scheduled ones go there, and waits for it."""
+        with _console_held(), suppress(Exception):  # the checkpoint is safe on the disk
+            if rescued.checkpoint and self._trainer.args.push_to_hub:
+                saving.push_checkpoint(self._trainer, rescued.checkpoint)
 
-    def after_exception(self, phase: phases.Phase) -> Rescued:
-        """Ranks may or may not all come here."""
-        context = self._context
-        if reason := self.refusal():
-            return Rescued(None, reason)
-        damage = self._damage(phase)
-        key = f"robust_trainer/{context.journal.history.attempt}/{context.progress.loops}"
-        has_work = context.steps_done > self._first_step
-        all_come = context.ranks.world == 1 or (has_work and meeting.all_come(key, f"{context.steps_done} {damage}"))
-        if damage:
-            return Rescued(None, damage)
-        reason = _EVALUATION_OWED if self._trainer.control.should_evaluate else ""
-        # A step that breaks may be the first sign of ruined weights, and then speaks for no checkpoint.
-        is_last = not self._stepper.recorder.batches
-        with undisturbed(context.ranks.device), self._stepper.recorder.rewound():
-            reason = reason or exactness.obstacle(self._trainer)
-            if all_come or not has_work:
-                return self._attempt(reason, alone=False, is_last=is_last)
-            return self._unless_others_are_needed(reason, is_last=False)
+    def _save(self, ranks: Ranks, failed_in: Phase | None) -> Rescued:
+        manager = self._manager
+        if manager.trouble():
+            return Rescued(not_saved=f"this step is not one to go on from: {manager.trouble()}")
+        save = manager.current_save()
+        if not ranks.any(save is None) and save is not None:
+            inexact = _why_inexact(self._trainer)
+            manager.use_as_rescue(save, inexact)
+            return self._outcome(inexact)
 
-    def _damage(self, phase: phases.Phase) -> str | None:
-        """Why the trainer no longer holds the state of the last finished step."""
-        engine = self._context.engine
-        in_pass = phase in ("forward pass", "backward pass", "generation")
-        if self._stepper.is_updating() or (phase == "backward pass" and self._updates_in_backward()):
-            return "the weights may be half updated"
-        if phase == "save":
-            return "saving is what failed"
-        has_loaded_best = self._context.progress.is_over and self._trainer.args.load_best_model_at_end
-        if phase == "loading of a checkpoint" or has_loaded_best:
-            return "other weights may have been loaded since"
-        return f"{engine.name} was in the middle of a pass" if engine.sharded and in_pass else None
+        obstacles = ranks.gather(self._damage(failed_in) or self._passing_obstacle())
+        if obstacle := next(filter(None, obstacles), ""):
+            return Rescued(not_saved=obstacle)
+        is_alone = ranks.world < self._context.ranks.world
+        inexact = _why_inexact(self._trainer)
+        if is_alone and not inexact:
+            inexact = "the random state of the other ranks is missing"
+        self._write(inexact, is_alone)
+        return self._outcome(inexact)
 
-    def _updates_in_backward(self) -> bool:
-        return self._context.engine.steps_in_backward or engines.edits_in_backward(self._trainer)
-
-    def _unless_others_are_needed(self, reason: str, is_last: bool) -> Rescued:
-        context = self._context
-        if context.ranks.world == 1:
-            return self._attempt(reason, alone=False, is_last=is_last)
-        if context.engine.takes_model_apart or saving.has_own_writer(self._trainer):
-            return Rescued(None, "this save needs every rank, and the others did not stop here")
-        if context.ranks.rank:
-            return Rescued(None, "only rank 0 can save without the others")
-        return self._attempt(reason or "the random state of the other ranks is missing", alone=True, is_last=False)
-
-    def _attempt(self, reason: str, alone: bool, is_last: bool) -> Rescued:
-        context, keeper = self._context, self._keeper
-        target = layout.checkpoint_at(self._folder, context.steps_done)
-        if context.steps_done <= self._first_step:
-            return Rescued(None, "no step had been finished")
-        existed = target.exists()
-        try:
-            stale = not keeper.is_up_to_date()
-            if stale if alone else context.ranks.any(stale):
-                with meeting.saving_alone(self._trainer) if alone else nullcontext():
-                    if not self._save(reason, alone):
-                        return Rescued(None, "the weights are not finite")
-            if is_last:
-                keeper.close()
-            rescued = Rescued(target, reason)
-        except Exception as error:
-            if not existed and self._trainer.args.should_save and layout.unfinished(target):
-                shutil.rmtree(target, ignore_errors=True)
-            rescued = Rescued(None, f"the save raised {shorten(printable(repr(error)))}")
-        self._latest = context.steps_done, rescued
-        return rescued
-
-    def _save(self, reason: str, alone: bool) -> bool:
-        context, trainer = self._context, self._trainer
-        is_finite = weights.are_finite(context)
-        if not is_finite if alone else context.ranks.any(not is_finite):
-            return False
-        with self._keeper.rescuing(reason, together=not alone):
-            saving.save_checkpoint(trainer, self._trial)
-            if not alone:  # a callback may make a collective
+    def _write(self, inexact: str, is_alone: bool) -> None:
+        trainer, target = self._trainer, self._target()
+        with ExitStack() as stack:
+            if trainer.args.should_save and not target.exists():
+                stack.callback(_remove_if_unfinished, target)
+            if is_alone:
+                stack.enter_context(meeting.saving_alone(trainer))
+            stack.enter_context(self._last_step.rewound())
+            stack.enter_context(self._manager.rescuing(self._last_step.pending(), inexact, together=not is_alone))
+            saving.save_unscheduled(trainer, self._trial)
+            if not is_alone:  # a callback may make a collective call
                 with suppress(Exception):  # the checkpoint is complete, and a callback may be what ended the run
                     saving.announce_checkpoint(trainer)
-        return True
+
+    def _outcome(self, inexact: str) -> Rescued:
+        save = self._manager.current_save()
+        if save is None:
+            return Rescued(not_saved="the weights are not finite")
+        return Rescued(checkpoint=save.target, inexact=inexact)
+
+    def _target(self) -> Path:
+        return layout.checkpoint_at(self._manager.folder, self._context.steps_done)
+
+    def _needs_others(self) -> str:
+        if self._context.engine.takes_model_apart or saving.has_own_writer(self._trainer):
+            return "this save needs every rank, and the others did not stop here"
+        return "only rank 0 can save without the others" if self._context.ranks.rank else ""
+
+    def _damage(self, failed_in: Phase | None) -> str:
+        """Why the trainer no longer holds the last finished step."""
+        context, engine = self._context, self._context.engine
+        updates_in_backward = engine.steps_in_backward or engines.edits_in_backward(self._trainer)
+        if self._stepper.is_updating() or (failed_in == "backward pass" and updates_in_backward):
+            return "the weights may be half updated"
+        if failed_in == "save":
+            return "saving is what failed"
+        has_loaded_best = context.progress.is_over and self._trainer.args.load_best_model_at_end
+        if failed_in == "loading of a checkpoint" or has_loaded_best:
+            return "other weights may have been loaded since"
+        if engine.sharded and failed_in in _PASSES:
+            return f"{engine.name} was in the middle of a pass"
+        if not weights.are_finite(context):
+            return "the weights are not finite"
+        return "" if weights.optimizer_is_finite(context) else "the optimizer's state is not finite"
+
+    def _passing_obstacle(self) -> str:
+        if self._stepper.recorder.batches and engines.edits_in_backward(self._trainer):
+            return "the weights may be half updated"
+        if not self._last_step.has_its_weights():
+            return "the script's own code had changed the weights since that step"
+        target = self._target()
+        if target.exists() and not self._manager.current_save():
+            there = inspect(target)
+            if not there.objection and not there.state.rescue:
+                return f"that would have written over {target}, which an earlier attempt left"
+        return ""
+
+
+@contextmanager
+def _console_held() -> Iterator[None]:
+    """Holds back what the block prints. With the terminal closed or the pipe broken, a write would raise."""
+    out, err = io.StringIO(), io.StringIO()
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
+    finally:
+        for stream, held in ((sys.stdout, out), (sys.stderr, err)):
+            with suppress(Exception):
+                stream.write(held.getvalue())
+
+
+def _remove_if_unfinished(target: Path) -> None:
+    with suppress(OSError):
+        if layout.unfinished(target):
+            shutil.rmtree(target, ignore_errors=True)
+
+
+def _why_inexact(trainer: Trainer) -> str:
+    """What keeps a resume from this step from being bit-identical to a run that went on."""
+    if trainer.args.save_only_model:
+        return "save_only_model leaves out the optimizer and the random state"
+    if trainer.args.ignore_data_skip:
+        return "ignore_data_skip starts the epoch again"
+    if is_rl(trainer) and rl.is_within_rollout(trainer):
+        return "this step is in the middle of a rollout, whose completions are generated anew"
+    if training_loop.is_past_first_pass(trainer):
+        return "the stream is past its first pass, where upstream loses its position"
+    epoch = float(trainer.state.epoch or 0)
+    if epoch > 1 and not epoch.is_integer() and not RESUMES_IN_OWN_ORDER and not is_rl(trainer):
+        return "transformers 4 finishes this epoch in the order of the first"
+    if not epoch.is_integer() and _draws_at_random(trainer):
+        return "the collator or the dataset draws random numbers, which upstream does not restore within an epoch"
+    return ""
+
+
+def _draws_at_random(trainer: Trainer) -> bool:
+    with suppress(Exception):  # the collator may be what ended the run
+        if not is_stream(trainer.train_dataset):
+            rows = spread(len(trainer.train_dataset), _ROWS_TRIED)
+            with collating(trainer) as collate:
+                return not all(map(torch.equal, _tensors(collate(rows)), _tensors(collate(rows))))
+    return False
+
+
+def _tensors(batch: Any) -> list[torch.Tensor]:
+    return [each.nan_to_num() for each in batch.values() if isinstance(each, torch.Tensor)]

@@ -1,14 +1,18 @@
 """Chooses the checkpoint to resume from, and reads the guard's state in it. It deletes no checkpoint."""
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..context import Context
-from ..incidents import Incident, check_skipped, fault, finding, listed
+from ..incidents import Incident, Severity, check_skipped, fault, finding, listed
 from ..upstream import layout, saving
-from . import good, leftovers, overwrite, stored
-from .record import STATE_FILE, Record
+from . import stored
+from .inspect import Checkpoint, identify, inspect, left_by_earlier_runs
+from .save import restore_previous
+from .state_file import STATE_FILE, SavedState
 
 
 @dataclass
@@ -16,132 +20,244 @@ class Origin:
     """Where a run starts: afresh, or from a checkpoint and the guard's state in it."""
 
     checkpoint: Path | None = None
-    record: Record = field(default_factory=Record)
+    state: SavedState = field(default_factory=SavedState)
     passed_over: list[Path] = field(default_factory=list)
 
 
-def examine(context: Context, checkpoint: Path, must_be_good: bool = False) -> tuple[str | None, list[str]]:
-    """Why some rank cannot use the checkpoint, and the files that have changed since it was saved.
-
-    Every rank must call this. Nodes may not share a disk, so each rank looks at the files that it would load.
-    """
-    rank, world = context.ranks.rank, context.ranks.world
-
-    def is_mine(name: str) -> bool:
-        return (owner := layout.rank_of(name)) is None or owner % world == rank
-
-    found = good.contents(checkpoint, thorough=True, wanted=is_mine)
-    record, own = found.record, found.objection() if must_be_good else found.defect()
-    if own and saving.has_own_reader(context.trainer) and not must_be_good and not found.changed:
-        own = layout.unfinished(checkpoint)
-    if not own and record.all_ranks:
-        own = layout.rank_defect(checkpoint, rank, world)
-    if not own:
-        as_scanned = record.files.keys() - found.changed if record.weights_finite and record.optimizer_finite else ()
-        files = [checkpoint / name for name in layout.loadable_files(checkpoint) if is_mine(name)]
-        own = stored.flaw(context, files, {checkpoint / name for name in as_scanned})
-
-    reasons, changes = zip(*context.ranks.gather((own, found.changed)), strict=True)
-    first = next((rank for rank, reason in enumerate(reasons) if reason), None)
-    reason = None if first is None else f"{reasons[first]}{f' on rank {first}' * (not all(reasons))}"
-    return reason, sorted(set().union(*changes))
-
-
 def choose(context: Context, requested: bool | str | os.PathLike[str]) -> Origin:
-    """Settles where the run starts, and records what there is to say about it."""
-    folder, named = context.output_dir, None if isinstance(requested, bool) else Path(requested)
+    """Settles where the run starts, and records what there is to say about it. Every rank must call this."""
+    folder = context.output_dir
+    named = None if isinstance(requested, bool) else Path(requested)
     if context.trainer.args.should_save:
         for each in {folder, folder if named is None else named.parent}:
-            overwrite.recover(each)
-    own = layout.checkpoints(folder)
-    everyones = context.ranks.gather((own, [path.name for path in leftovers.ahead_of_latest_run(own)]))
-    left_over = everyones[0][1]
-    steps = {layout.step_of(path) or 0: path.name for paths, _ in everyones for path in paths}
-    steps = {step: name for step, name in steps.items() if name not in left_over}
-    candidates = [folder / steps[step] for step in sorted(steps, reverse=True)]
-    # `get_last_checkpoint` may name another folder on each node.
-    if named and (left_over or not context.ranks.any(any(named.resolve() == each.resolve() for each in own[:1]))):
-        return _named(context, named, candidates)
+            restore_previous(each)
 
-    chosen, changed, passed_over = _first_usable(context, candidates)
-    origin = starting_from(context, chosen, list(passed_over))
-    if passed_over:
-        why = "; ".join(f"{path.name} ({reason})" for path, reason in passed_over.items())
-        outcome = (
-            f"Resuming from {chosen}. Nothing was deleted."
-            if chosen
-            else f"No usable checkpoint is left. {layout.NO_CHECKPOINT} {folder}: restore one from a backup, or "
-            "start anew without resume_from_checkpoint."
-        )
-        context.journal.record(unusable(f"passed over {why}.\n{outcome}", passed_over, chosen, fatal=not chosen))
-    if chosen and left_over:
-        reasons = dict.fromkeys((folder / name for name in left_over), "an earlier run left it")
-        message = f"passed over {listed(left_over)}, which an earlier run left.\nResuming from {chosen}."
-        context.journal.record(replace(unusable(message, reasons, chosen), severity="info"))
-    if chosen:
-        _say_what_changed(context, chosen, changed)
-    return origin
+    here = layout.checkpoints(folder)
+    left_over = context.ranks.gather([each.path.name for each in left_by_earlier_runs(map(identify, here))])[0]
+    everyones = {folder / path.name for paths in context.ranks.gather(here) for path in paths}
+    candidates = [path for path in everyones if path.name not in left_over]
+    candidates.sort(key=lambda path: layout.step_of(path) or 0, reverse=True)
+
+    if named is not None:
+        # Scripts pass the path from `get_last_checkpoint`, which may name another folder on each node.
+        is_newest = context.ranks.any(bool(here) and named.resolve() == here[0].resolve())
+        if left_over or not is_newest:
+            return _named(context, named, candidates)
+    return _newest(context, candidates, left_over, takes_failing=named is not None)
 
 
-def starting_from(context: Context, checkpoint: Path | None, passed_over: list[Path]) -> Origin:
-    """Every rank must call this. The run takes over the id of the one that saved `checkpoint`."""
-    record = read_record(context, checkpoint) if checkpoint else Record()
-    context.journal.history.run = record.run or context.journal.history.run
-    return Origin(checkpoint, record, passed_over)
+def starting_from(context: Context, checkpoint: Path | None, passed_over: Iterable[Path] = ()) -> Origin:
+    """The run takes over the id of the one that saved `checkpoint`. Every rank must call this."""
+    state = read_state(context, checkpoint) if checkpoint else SavedState()
+    context.journal.history.run = state.run or context.journal.history.run
+    return Origin(checkpoint=checkpoint, state=state, passed_over=list(passed_over))
 
 
-def read_record(context: Context, checkpoint: Path) -> Record:
+def read_state(context: Context, checkpoint: Path) -> SavedState:
     """The guard's state in a checkpoint, as the first rank reads it; or a clean one, and the run says why."""
+    found = context.ranks.gather(identify(checkpoint))[0]
+    if found.unchecked:
+        reason = f"{found.unchecked}. So it is not known whether {checkpoint} was a good one"
+        context.journal.record(check_skipped(f"Restoring the guard's state from {STATE_FILE}", reason))
+    return found.state
+
+
+def examine(context: Context, path: Path) -> Checkpoint:
+    """Inspects a checkpoint thoroughly, tensors included. Every rank must call this, and all get the same record.
+
+    Each rank reads its own files. Those that all ranks load are read once on each disk.
+    """
+    rank, world = context.ranks.rank, context.ranks.world
+    views = context.ranks.gather(_view_of(path))
+    is_first_on_disk = views.index(views[rank]) == rank
+
+    def is_mine(name: str) -> bool:
+        owner = layout.rank_of(name)
+        return is_first_on_disk if owner is None else owner % world == rank
+
+    found = inspect(path, thorough=True, wanted=is_mine)
     try:
-        record, problems = Record.read(checkpoint), []
-    except (OSError, ValueError) as error:
-        record, problems = Record(), [check_skipped(f"Restoring the guard's state from {STATE_FILE}", error)]
-    record, problems = context.ranks.gather((record, problems))[0]
-    context.journal.record_all(problems)
-    return record
+        found = replace(found, defect=_why_unloadable(context, found, filter(is_mine, _loadable(path))))
+    except OSError as error:
+        found = replace(found, unchecked=found.unchecked or f"its files cannot be read ({error})")
+    return _joined(context.ranks.gather(found), views)
 
 
-def _first_usable(context: Context, candidates: list[Path]) -> tuple[Path | None, list[str], dict[Path, str]]:
-    """The first candidate that all ranks accept, its changed files, and the reasons against those before it."""
-    passed_over: dict[Path, str] = {}
-    for candidate in candidates:
-        reason, changed = examine(context, candidate)
-        if reason is None:
-            return candidate, changed, passed_over
-        passed_over[candidate] = reason
-    return None, [], passed_over
+def note_earlier_attempt(context: Context, folder: Path, origin: Origin) -> None:
+    """Says that the folder holds a good checkpoint beyond the step at which this attempt starts."""
+    found = _furthest_ahead(context, folder, origin) if context.ranks.rank == 0 else None
+    if (found := context.ranks.gather(found)[0]) is None:
+        return
+    args = context.trainer.args
+    has_limit = args.save_strategy != "no" and (args.save_total_limit or 0) > 0
+    fate = "It is kept until this run has passed it or has finished."
+    if not has_limit:
+        fate = "It stays, unless this run saves the same step."
+    message = (
+        f"{found.path} is there from an earlier attempt, and this run starts at step {context.steps_done:,}.\n"
+        f"{fate} To go on from it instead, pass resume_from_checkpoint={str(found.path)!r} to train()."
+    )
+    is_unfinished = found.step < context.trainer.state.max_steps
+    incident = finding("earlier_attempt", message, step=context.steps_done, checkpoint=str(found.path))
+    context.journal.record(incident, printed=has_limit or is_unfinished)
 
 
-def _named(context: Context, named: Path, candidates: list[Path]) -> Origin:
-    if context.ranks.any(saving.has_own_reader(context.trainer) and not named.exists()):  # it may fetch the folder
-        return Origin(named)
-    reason, changed = examine(context, named)
-    if reason is None:
-        origin = starting_from(context, named, [])
-        _say_what_changed(context, named, changed)
-        return origin
-    usable, _, _ = _first_usable(context, candidates)
-    offer = f"Pass resume_from_checkpoint={str(usable)!r}, the newest usable one" if usable else "output_dir has none"
-    incident = unusable(f"{layout.NO_CHECKPOINT} {named}: {reason}.\n{offer}.", {named: reason}, usable, fatal=True)
-    context.journal.record(incident)
-    raise fault(incident)  # a lower severity changes how it is reported, and does not load what cannot be used
-
-
-def unusable(message: str, passed_over: dict[Path, str], usable: Path | None, fatal: bool = False) -> Incident:
+def unusable(
+    message: str, *, passed_over: dict[Path, str], usable: Path | None, severity: Severity | None = None
+) -> Incident:
+    """The incident `checkpoint_unusable`."""
     return finding(
         "checkpoint_unusable",
         message,
-        severity="error" if fatal else None,
+        severity=severity,
         passed_over={str(path): reason for path, reason in passed_over.items()},
         checkpoint=usable and str(usable),
     )
 
 
-def _say_what_changed(context: Context, checkpoint: Path, changed: list[str]) -> None:
-    lost_state = {name for name in (layout.OPTIMIZER, layout.SCHEDULER) if not (checkpoint / name).exists()}
-    if names := context.ranks.gather([name for name in changed if name not in lost_state])[0]:  # `Continuity` says that
+def _newest(context: Context, candidates: list[Path], left_over: list[str], takes_failing: bool) -> Origin:
+    folder = context.output_dir
+    chosen, passed_over = _first_loadable(context, candidates)
+    good = _good_instead(context, chosen, candidates) if chosen else None
+    advice = "Nothing was deleted."
+    if chosen and good and not takes_failing:
+        passed_over[chosen.path] = chosen.state.failing
+        advice += f" To go on from {chosen.path.name} all the same, pass its path."
+        chosen, good = good, None
+
+    origin = starting_from(context, chosen.path if chosen else None, passed_over)
+    if passed_over:
+        why = "; ".join(f"{path.name} ({reason})" for path, reason in passed_over.items())
+        outcome = f"Resuming from {origin.checkpoint}. {advice}"
+        if chosen is None:
+            outcome = (
+                f"No usable checkpoint is left. {layout.NO_CHECKPOINT} {folder}: restore one from a backup, or "
+                "start anew without resume_from_checkpoint."
+            )
+        severity: Severity = "warning" if chosen else "error"
+        message = f"passed over {why}.\n{outcome}"
+        context.journal.record(unusable(message, passed_over=passed_over, usable=origin.checkpoint, severity=severity))
+    if chosen and left_over:
+        reasons = dict.fromkeys((folder / name for name in left_over), "an earlier run left it")
+        message = f"passed over {listed(left_over)}, which an earlier run left.\nResuming from {chosen.path}."
+        context.journal.record(unusable(message, passed_over=reasons, usable=chosen.path, severity="info"))
+    if chosen:
+        _say_doubts(context, chosen, good)
+    return origin
+
+
+def _named(context: Context, named: Path, candidates: list[Path]) -> Origin:
+    if context.ranks.any(saving.has_own_reader(context.trainer) and not named.exists()):  # it may fetch the folder
+        return Origin(checkpoint=named)
+    found = examine(context, named)
+    if not found.defect:
+        origin = starting_from(context, named)
+        _say_doubts(context, found, _good_instead(context, found, candidates))
+        return origin
+
+    other, _ = _first_loadable(context, candidates)
+    usable = other.path if other else None
+    offer = f"Pass resume_from_checkpoint={str(usable)!r}, the newest usable one" if usable else "output_dir has none"
+    message = f"{layout.NO_CHECKPOINT} {named}: {found.defect}.\n{offer}."
+    incident = unusable(message, passed_over={named: found.defect}, usable=usable, severity="error")
+    context.journal.record(incident)
+    raise fault(incident)  # a lower severity changes how it is reported, and does not load what cannot be used
+
+
+def _first_loadable(context: Context, candidates: list[Path]) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """The first candidate that all ranks can load, and the reasons against those before it."""
+    passed_over: dict[Path, str] = {}
+    for candidate in candidates:
+        found = examine(context, candidate)
+        if not found.defect:
+            return found, passed_over
+        passed_over[candidate] = found.defect
+    return None, passed_over
+
+
+def _good_instead(context: Context, failing: Checkpoint, candidates: list[Path]) -> Checkpoint | None:
+    """For a checkpoint that was saved while its run was failing: that run's newest good one before it."""
+    if not failing.state.failing:
+        return None
+    for path in candidates:
+        known = context.ranks.gather(identify(path))[0]
+        is_earlier = known.step < failing.step and known.state.run in ("", failing.state.run)
+        if is_earlier and not known.objection and not (found := examine(context, path)).objection:
+            return found
+    return None
+
+
+def _say_doubts(context: Context, chosen: Checkpoint, good: Checkpoint | None) -> None:
+    """Says what speaks against the checkpoint that the run goes on from."""
+    path, journal = chosen.path, context.journal
+    if good is not None:
         message = (
-            f"{checkpoint} has changed since it was saved: {listed(names)}. It loads and is finite, so the run goes on "
+            f"{path} is not a good checkpoint ({chosen.state.failing}). It was named, so the run goes on from it.\n"
+            f"To go back to the last good one, {good.path}, pass resume_from_checkpoint=True."
+        )
+        journal.record(unusable(message, passed_over={}, usable=good.path))
+    if chosen.unchecked and STATE_FILE not in chosen.unchecked:  # `read_state` says that
+        journal.record(check_skipped(f"The check of {path}", chosen.unchecked))
+    is_lost = [name for name in (layout.OPTIMIZER, layout.SCHEDULER) if not os.path.exists(path / name)]
+    edited = [name for name in chosen.changed if name not in is_lost]  # `Continuity` names those that are lost
+    if names := context.ranks.gather(edited)[0]:
+        message = (
+            f"{path} has changed since it was saved: {listed(names)}. It loads and is finite, so the run goes on "
             "from it.\nIf you did not edit it, the disk or a copy damaged it: resume from an earlier checkpoint."
         )
-        context.journal.record(finding("resume_mismatch", message, checkpoint=str(checkpoint), files=names))
+        journal.record(finding("resume_mismatch", message, checkpoint=str(path), files=names))
+
+
+def _view_of(path: Path) -> list[tuple[str, int, int]]:
+    """A value that is the same for the ranks that share a disk. A copy cannot keep the time of a file's last change."""
+    with suppress(OSError):
+        shared = [name for name in layout.known_files(path) if layout.rank_of(name) is None]
+        stats = {name: (path / name).stat() for name in shared}
+        return [(name, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()]
+    return []
+
+
+def _loadable(path: Path) -> list[str]:
+    with suppress(ValueError):  # an index that is cut off, which is a defect of its own
+        return layout.loadable_files(path)
+    return []
+
+
+def _why_unloadable(context: Context, found: Checkpoint, names: Iterable[str]) -> str:
+    """Why this rank cannot go on from the checkpoint and these of its files. Raises `OSError` if a read fails."""
+    path, state = found.path, found.state
+    defect: str | None = found.defect
+    if defect and saving.has_own_reader(context.trainer) and not found.changed:
+        defect = layout.unfinished(path)
+    if not defect and state.all_ranks:
+        defect = layout.rank_defect(path, context.ranks.rank, context.ranks.world)
+    if not defect:
+        is_vouched_for = state.weights_finite and state.optimizer_finite and not found.unchecked
+        unchanged = state.files.keys() - found.changed if is_vouched_for else set()
+        defect = stored.flaw(context, [path / name for name in names], {path / name for name in unchanged})
+    return defect or ""
+
+
+def _joined(everyones: list[Checkpoint], views: list[list[tuple[str, int, int]]]) -> Checkpoint:
+    """The first rank's record, with what any rank has found."""
+    defect = ""
+    if faulty := [rank for rank, each in enumerate(everyones) if each.defect]:
+        defect = everyones[faulty[0]].defect
+        if any(view != views[0] for view in views):
+            defect += f" on rank {faulty[0]}"
+    return replace(
+        everyones[0],
+        defect=defect,
+        changed=sorted({name for each in everyones for name in each.changed}),
+        unchecked=next((each.unchecked for each in everyones if each.unchecked), ""),
+    )
+
+
+def _furthest_ahead(context: Context, folder: Path, origin: Origin) -> Checkpoint | None:
+    with suppress(OSError):
+        for path in layout.checkpoints(folder):
+            if (layout.step_of(path) or 0) <= context.steps_done:
+                break
+            if path not in origin.passed_over and (found := inspect(path)).is_good:
+                return found
+    return None

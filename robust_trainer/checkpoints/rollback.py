@@ -4,9 +4,13 @@ from pathlib import Path
 
 from ..context import Context
 from ..incidents import Incident, check_skipped, finding
+from ..step.decision import Skips
+from ..step.stepper import Fault, Stepper
 from ..upstream import engines, optimizer, rl, saving
 from . import resume, weights
-from .ledger import Ledger
+from .history import CheckpointHistory
+
+_BEFORE_ANY_SAVE = -1
 
 
 def why_impossible(context: Context) -> str | None:
@@ -24,65 +28,95 @@ def why_impossible(context: Context) -> str | None:
 class Rollback:
     """Answers a fault by going back, at most `max_rollbacks` times. `done` counts those so far."""
 
-    def __init__(self, context: Context, ledger: Ledger, origin: resume.Origin) -> None:
-        self.done = origin.record.rollbacks
-        self._enabled = context.config.max_rollbacks > 0 and context.allows(engines.ROLLBACK)
-        self._context, self._ledger, self._resumed = context, ledger, origin.checkpoint
-        self._last: tuple[int, int] | None = None  # the step gone back to, and the updates applied by then
+    def __init__(self, context: Context, stepper: Stepper, history: CheckpointHistory, origin: resume.Origin) -> None:
+        self.done = origin.state.rollbacks
+        self._context = context
+        self._stepper = stepper
+        self._history = history
+        self._resumed = origin.checkpoint
+        self._is_enabled = context.config.max_rollbacks > 0 and context.allows(engines.ROLLBACK)
+        self._last_target: int | None = None
+        self._updates_at_last = 0  # how many had been applied when the run last went back
         self._shapes: dict[int, int] = {}
-        self.note_shapes(-1)
+        self.note_shapes(_BEFORE_ANY_SAVE)
 
     def note_shapes(self, step: int) -> None:
-        """A checkpoint no longer fits once a callback has reshaped the model or rebuilt the optimizer."""
-        if self._enabled:
+        """Remembers what a checkpoint fits. A callback may reshape the model or rebuild the optimizer later."""
+        if self._is_enabled:
             self._shapes[step] = optimizer.shapes(self._context.trainer)
 
-    def attempt(self, cause: Incident, applied: int) -> Path | None:
-        """Records `cause`, and returns the checkpoint that was restored in answer, if one was.
+    def answer(self, fault: Fault) -> bool:
+        """Records a fault, and returns whether a rollback has answered it. Every rank must call this."""
+        context, cause = self._context, fault.incident
+        if fault.since is not None:
+            self._history.condemn(fault.since, f"the run was failing, as {cause.code} at step {cause.step} shows")
+        target = self._target()
+        is_restored = target is not None and self._restore(target[1], cause)
+        context.journal.record(cause, recovered=is_restored)
+        if target is None or not is_restored:
+            return False
 
-        Every rank must call this. `applied` counts the run's updates.
-        """
-        context = self._context
-        may_go_back = self._enabled and self.done < context.config.max_rollbacks
-        step, target = self._target(applied) if may_go_back else (0, None)
-        if target is not None:
-            optimizer.forget_gradients(context.trainer)
-            attached = saving.load_in_place(context.trainer, target, context.engine.sharded)
-            rl.drop_rollouts(context.trainer)
-            if context.ranks.any(not attached):
-                reason = "after loading, the optimizer no longer holds the model's parameters"
-                context.journal.record_all([check_skipped(engines.ROLLBACK, reason), cause])
-                raise RuntimeError(f"robust_trainer: cannot go on from {target}: {reason}. Resume from it instead.")
-            if weights.scan_together(context):  # the damage is in what checkpoints leave out, such as a frozen base
-                target = None
-        context.journal.record(cause, recovered=target is not None)
-        if target is None:
-            return None
-
+        step, checkpoint = target
         self.done += 1
-        self._last = (step, applied)
-        first, last = step + 1, context.steps_done
-        self._ledger.condemn(first, f"the rollback at step {last} gave it up")
-        given_up = f"Steps {first} to {last} were given up" if first <= last else "No step was given up"
-        message = (
-            f"after {cause.code}, weights, optimizer and schedule were restored from {target}.\n{given_up}, and "
-            f"training goes on with fresh data. This was rollback {self.done} of {context.config.max_rollbacks}."
-        )
-        details = {"checkpoint": str(target), "cause": cause.code, "first_step": first, "last_step": last}
-        context.journal.record(finding("rolled_back", message, severity=None, step=last, **details))
-        return target
+        self._last_target = step
+        self._updates_at_last = self._stepper.applied
+        self._history.condemn(step + 1, f"the rollback at step {context.steps_done} gave it up")
+        context.journal.record(self._rolled_back(cause, step, checkpoint))
 
-    def _target(self, applied: int) -> tuple[int, Path | None]:
-        context, now = self._context, optimizer.shapes(self._context.trainer)
-        if self._last is not None and self._last[1] == applied:
-            self._ledger.condemn(self._last[0], "not one update succeeded after a rollback to it")
-        for step, path in self._ledger.candidates().items():
-            if context.ranks.gather(self._shapes.get(step, self._shapes[-1]) != now)[0]:
+        state = resume.read_state(context, checkpoint)
+        self._stepper.restore(Skips(total=self._stepper.skips.total), state.detector)
+        context.checks.load(state.check_states(context.ranks.rank))
+        if checkpoint != self._history.newest():  # or a stock trainer would resume from one that was given up
+            context.trainer.control.should_save = True
+        return True
+
+    def _target(self) -> tuple[int, Path] | None:
+        """The step and the folder of the newest checkpoint that is good."""
+        context = self._context
+        if not self._is_enabled or self.done >= context.config.max_rollbacks:
+            return None
+        if self._last_target is not None and self._updates_at_last == self._stepper.applied:
+            self._history.condemn(self._last_target, "not one update succeeded after a rollback to it")
+        shapes = optimizer.shapes(context.trainer)
+        for step, path in self._history.candidates().items():
+            if context.ranks.gather(self._shapes.get(step, self._shapes[_BEFORE_ANY_SAVE]) != shapes)[0]:
                 reason = f"the model or the optimizer has been rebuilt since {path.name}"
                 context.journal.record(check_skipped(engines.ROLLBACK, reason))
-                break
+                return None
+            found = resume.examine(context, path)
             # An edit of the checkpoint that the run started from has been accepted already.
-            if (objection := resume.examine(context, path, must_be_good=path != self._resumed)[0]) is None:
+            objection = found.defect if path == self._resumed else found.objection
+            if not objection:
                 return step, path
-            self._ledger.condemn(step, objection, until=step)
-        return 0, None
+            self._history.condemn(step, objection, until=step)
+        return None
+
+    def _restore(self, checkpoint: Path, cause: Incident) -> bool:
+        """Loads it, and returns whether the weights are then finite. A frozen base is not in a checkpoint."""
+        context = self._context
+        optimizer.forget_gradients(context.trainer)
+        with context.progress.doing("loading of a checkpoint"):
+            is_attached = saving.load_in_place(context.trainer, checkpoint, context.engine.sharded)
+            rl.drop_rollouts(context.trainer)
+            if context.ranks.any(not is_attached):
+                reason = "after loading, the optimizer no longer holds the model's parameters"
+                context.journal.record_all([check_skipped(engines.ROLLBACK, reason), cause])
+                raise RuntimeError(f"robust_trainer: cannot go on from {checkpoint}: {reason}. Resume from it instead.")
+        return weights.scan_together(context) is None
+
+    def _rolled_back(self, cause: Incident, step: int, checkpoint: Path) -> Incident:
+        first, last = step + 1, self._context.steps_done
+        given_up = f"Steps {first} to {last} were given up" if first <= last else "No step was given up"
+        message = (
+            f"after {cause.code}, weights, optimizer and schedule were restored from {checkpoint}.\n{given_up}, and "
+            f"training goes on with fresh data. This was rollback {self.done} of {self._context.config.max_rollbacks}."
+        )
+        return finding(
+            "rolled_back",
+            message,
+            step=last,
+            checkpoint=str(checkpoint),
+            cause=cause.code,
+            first_step=first,
+            last_step=last,
+        )

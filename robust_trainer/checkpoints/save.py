@@ -1,99 +1,201 @@
-"""Writes one checkpoint through upstream's save, so that a kill or a full disk at any moment loses no other."""
+"""Writes one checkpoint through upstream's save, so that a kill or a full disk at any moment loses no other.
 
-from collections.abc import Callable
-from dataclasses import replace
+A step may be saved a second time. The files that are there then wait beside the folder until the new ones are whole.
+"""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..context import Context
+from ..files import with_retry
 from ..upstream import layout, saving
 from ..upstream.seams import Seam, Seams
-from . import digests, overwrite, stored
-from .record import STATE_FILE, Record
+from . import stored
+from .state_file import STATE_FILE, Digest, SavedState
+
+_PREVIOUS = ".previous"
+
+
+@dataclass(frozen=True)
+class RankShare:
+    """What the first rank cannot know of another rank's part in a checkpoint."""
+
+    files: dict[str, Digest]
+    check_states: dict[str, Any]
+    optimizer_finite: bool
 
 
 class Save:
     """This rank's part in one checkpoint. Nothing here waits for another rank.
 
     Attributes:
-        rotation: Upstream's call to delete old checkpoints, which was held back.
+        target: The checkpoint's folder.
+        state: What its state file holds.
+        limit: The `save_total_limit` that upstream was kept from applying, and that retention must apply.
         flaw: What is wrong with a file that a user's code wrote or edited.
-        is_refuted: Its files do not give the trained weights back.
+        lacks_weights: Its files do not give the trained weights back.
     """
 
-    def __init__(self, context: Context, target: Path, record: Record) -> None:
-        self._context, self.target, self.record = context, target, record
-        self._states = record.states()
+    def __init__(self, context: Context, target: Path, state: SavedState) -> None:
+        self._context = context
+        self._check_states = state.check_states()
         self._has_state_file = False
-        self.rotation: saving.Rotation | None = None
+        self.target = target
+        self.state = state
+        self.limit: int | None = None
         self.flaw: str | None = None
-        self.is_refuted = False
+        self.lacks_weights = False
 
-    def write(self, upstream_save: Callable[[], Any]) -> Any:
-        trainer = self._context.trainer
+    def write(self, upstream_save: Callable[[], Any], before_state: Callable[[], None]) -> Any:
+        """Calls upstream's save, without its rotation. `before_state` comes before the trainer's state is written."""
+        trainer, rotation = self._context.trainer, self._context.memory.rotation
 
-        def hold(rotation: saving.Rotation) -> None:
-            self.rotation = rotation
-
-        def write_state(call: Callable[..., Any], json_path: str) -> Any:
+        def write_trainer_state(call: Callable[..., Any], json_path: str) -> Any:
             if Path(json_path).parent.resolve() != self.target.resolve():
                 return call(json_path)
+            before_state()
             self._has_state_file = True
             self._store()  # before upstream's file, which marks the folder as complete
             result = call(json_path)
-            self.seal(by_user=saving.has_own_writer(trainer))  # before an upload can begin
-            saving.hold_rotation(seams, trainer, hold)
+            self.take_digests(by_user=saving.has_own_writer(trainer))  # before an upload can begin
+            if self.state.rescue or not saving.has_own_rotation(trainer):
+                self.limit = rotation.suspend(trainer.args)
+                seams.callback(rotation.resume, trainer.args)
             return result
 
-        with overwrite.files_set_aside(self.target, self._is_mine), Seams(trainer) as seams:
-            seams.around(Seam.WRITE_STATE, write_state)
+        with _files_set_aside(self.target, self._is_mine), Seams(trainer) as seams:
+            if self.state.rescue and trainer.args.should_save:  # so that one which a kill cuts short is known as ours
+                self.target.mkdir(parents=True, exist_ok=True)
+                self._has_state_file = True
+                self._store()
+            seams.around(Seam.WRITE_STATE, write_trainer_state)
             result = upstream_save()
-        self.seal(by_user=trainer.args.should_save)
+        self.take_digests(by_user=trainer.args.should_save)
         return result
 
-    def seal(self, by_user: bool) -> None:
-        """Takes the digests of this rank's files as they are now. The weight scan has not seen what came `by_user`."""
-        context, before = self._context, self.record.files
-        with context.checks.optional(f"Taking the digests for {STATE_FILE}"):
-            files = digests.take(self.target, filter(self._is_mine, layout.known_files(self.target)), before)
-            fresh = [name for name in layout.loadable_files(self.target) if files.get(name) != before.get(name)]
-            for name in fresh if by_user else ():
-                if name in files and (flaw := stored.flaw(context, [self.target / name])):
-                    self.flaw = flaw
-                    del files[name]
+    def take_digests(self, by_user: bool) -> None:
+        """Hashes this rank's files as they are now. The weight scan has not seen those that were written `by_user`."""
+        before = self.state.files
+        with self._context.checks.optional(f"Taking the digests for {STATE_FILE}"):
+            files = with_retry(self._own_digests)
+            if by_user:
+                self._drop_flawed(files, before)
             files |= {name: each for name, each in before.items() if not self._is_mine(name)}
             if files != before:
-                self.record = replace(self.record, files=files, failing=self.flaw or self.record.failing)
-                self._store()
+                self.update(files=files, failing=self.flaw or self.state.failing)
 
-    def refute(self) -> None:
-        self.is_refuted = True
-        self.record = replace(
-            self.record, failing=self.record.failing or "it does not hold the weights that were trained"
-        )
+    def update(self, **changes: Any) -> None:
+        """Changes fields of the state file."""
+        self.state = replace(self.state, **changes)
         self._store()
 
-    def share(self) -> tuple[dict[str, digests.Digest], dict[str, Any], bool]:
-        """What the first rank cannot know: this rank's own files, its checks' states, and its optimizer's shard."""
-        own = {name: digest for name, digest in self.record.files.items() if layout.rank_of(name) is not None}
-        return own, self._states, self.record.optimizer_finite
+    def note_missing_weights(self) -> None:
+        self.lacks_weights = True
+        self.update(failing=self.state.failing or "it does not hold the weights that were trained")
 
-    def take_shares(self, shares: list[tuple[dict[str, digests.Digest], dict[str, Any], bool] | None]) -> None:
-        present = {rank: share for rank, share in enumerate(shares) if share is not None}
-        self.record = replace(
-            self.record,
-            files=self.record.files | {name: each for files, _, _ in present.values() for name, each in files.items()},
-            rank_checks={str(rank): states for rank, (_, states, _) in present.items() if states != self._states},
-            optimizer_finite=all(finite for _, _, finite in present.values()),
+    def share(self) -> RankShare:
+        return RankShare(
+            files={name: digest for name, digest in self.state.files.items() if layout.rank_of(name) is not None},
+            check_states=self._check_states,
+            optimizer_finite=self.state.optimizer_finite,
+        )
+
+    def take_shares(self, shares: list[RankShare | None]) -> None:
+        """Completes the state file with each rank's share. A rank that has not saved has none."""
+        present = {str(rank): share for rank, share in enumerate(shares) if share is not None}
+        files = dict(self.state.files)
+        for share in present.values():
+            files |= share.files
+        states = {rank: share.check_states for rank, share in present.items()}
+        self.update(
+            files=files,
+            rank_checks={rank: each for rank, each in states.items() if each != self._check_states},
+            optimizer_finite=all(share.optimizer_finite for share in present.values()),
             all_ranks=len(present) == len(shares),
         )
-        self._store()
+
+    def _own_digests(self) -> dict[str, Digest]:
+        names = filter(self._is_mine, layout.known_files(self.target))
+        return {name: Digest.of(self.target / name, known=self.state.files.get(name)) for name in names}
+
+    def _drop_flawed(self, files: dict[str, Digest], before: dict[str, Digest]) -> None:
+        """A digest vouches for the tensors in its file, so a file that is not known to be sound must have none."""
+        for name in layout.loadable_files(self.target):
+            is_new = name in files and files[name] != before.get(name)
+            try:
+                flaw = stored.flaw(self._context, [self.target / name]) if is_new else None
+            except OSError:
+                del files[name]
+                continue
+            if flaw:
+                self.flaw = flaw
+                del files[name]
 
     def _is_mine(self, name: str) -> bool:
         owner = layout.rank_of(name)
-        return self._context.trainer.args.should_save if owner is None else owner == self._context.ranks.rank
+        if owner is None:
+            return bool(self._context.trainer.args.should_save)
+        return owner == self._context.ranks.rank
 
     def _store(self) -> None:
-        if self._has_state_file and self.target.is_dir():  # a callback may have moved it away
-            with self._context.checks.optional(f"Saving {STATE_FILE}"):
-                self.record.write(self.target)
+        with self._context.checks.optional(f"Saving {STATE_FILE}"):
+            if self._has_state_file and self.target.is_dir():  # a callback may have moved it away
+                with_retry(lambda: self.state.write(self.target))
+
+
+def discard_previous(target: Path) -> None:
+    """Deletes the files that a second save of a step had set aside. Call it once every rank has finished that save."""
+    shutil.rmtree(_previous(target), ignore_errors=True)
+
+
+def restore_previous(folder: Path) -> None:
+    """Puts back the files that a save had set aside when it was killed."""
+    for previous in folder.glob(f"_checkpoint-*{_PREVIOUS}"):
+        target = folder / previous.name[1:].removesuffix(_PREVIOUS)
+        if layout.step_of(target) is None:
+            continue
+        with suppress(OSError):  # a folder that cannot be read or written stays as it is
+            names = _files_in(previous)
+            is_replaced = not layout.defect(target) and all((target / name).exists() for name in names)
+            if target.is_dir() and not is_replaced:
+                _move(names, previous, target)
+            discard_previous(target)
+
+
+@contextmanager
+def _files_set_aside(target: Path, is_mine: Callable[[str], bool]) -> Iterator[None]:
+    """If the block fails, this rank's files come back. If not, those that it did not write again do."""
+    names = list(filter(is_mine, with_retry(lambda: _files_in(target))))
+    previous = _previous(target)
+    try:
+        _move(reversed(names), target, previous)
+        yield
+    except BaseException:
+        _move(names, previous, target)
+        if names and not _files_in(previous):
+            discard_previous(target)
+        raise
+    _move([name for name in names if not (target / name).exists()], previous, target)
+
+
+def _previous(target: Path) -> Path:
+    return target.with_name(f"_{target.name}{_PREVIOUS}")  # neither rotation nor an upload takes a name like this
+
+
+def _files_in(folder: Path) -> list[str]:
+    """Upstream's files and ours. The one that marks a checkpoint as complete comes last."""
+    names = layout.known_files(folder)
+    if (folder / STATE_FILE).is_file():
+        names.append(STATE_FILE)
+    return sorted(names, key=lambda name: name == layout.TRAINER_STATE)
+
+
+def _move(names: Iterable[str], source: Path, destination: Path) -> None:
+    for name in names:
+        with suppress(FileNotFoundError):  # nodes that share a disk may both get here
+            (destination / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).replace(destination / name)

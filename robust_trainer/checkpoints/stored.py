@@ -1,7 +1,7 @@
 """Judges whether the tensors of a checkpoint load and are finite."""
 
-import zipfile
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,31 +11,39 @@ from ..incidents import shorten
 from ..upstream import layout, saving
 from ..upstream.tensors import named_weights, packed_weights, saved_adapter_name
 from .scan import SCAN, scan
-from .tensor_files import tensors_in
+from .tensor_files import DamagedFile, readers, reading, tensors_in
 
 _MOMENTA = ("exp_avg", "momentum_buffer")  # an infinity elsewhere in an optimizer only stills that weight
 
 
 def flaw(context: Context, files: Iterable[Path], known_finite: Collection[Path] = ()) -> str | None:
-    """Why training cannot go on from these files, or `None`. Those that are `known_finite` are opened, but not read."""
-    model, own_loader = context.trainer.model, saving.has_own_reader(context.trainer)
+    """Why training cannot go on from these files, or `None`. Those that are `known_finite` are opened, but not read.
+
+    If none is flawed but one could not be read, it raises that `OSError`.
+    """
+    model = context.trainer.model
     live = {} if model is None else named_weights(model)  # a search lets go of its model between trials
     live |= {saved_adapter_name(name, model): each for name, each in live.items()}
     packed = set() if model is None else packed_weights(model)
+    own_loader = saving.has_own_reader(context.trainer)
+    failed_read = None
     for file in files:
         try:
             if layout.is_random_state(file.name):  # loading it takes a change to torch's list of safe types
-                if zipfile.is_zipfile(file) or not own_loader:
-                    torch.serialization.get_unsafe_globals_in_checkpoint(file)
+                reading(file, partial(torch.serialization.get_unsafe_globals_in_checkpoint, file))
             elif file in known_finite:
-                next(tensors_in(file), None)
+                next(readers(file), None)
             else:
                 for name, saved in tensors_in(file):
                     if name not in packed and _bad(context, name, saved, live):
                         return f"{name} in {file.name} holds NaN or Inf"
-        except Exception as error:
+        except DamagedFile as error:
             if not own_loader and not layout.is_engines(file.name):  # those hold objects that only their loader knows
-                return f"{file.name} is damaged, and does not load ({shorten(str(error).strip() or repr(error), 120)})"
+                return f"{file.name} is damaged, and does not load ({shorten(str(error), 120)})"
+        except OSError as error:
+            failed_read = error
+    if failed_read is not None:
+        raise failed_read
     return None
 
 

@@ -12,13 +12,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..incidents import exception_line
 from ..randomness import undisturbed
 from ..upstream import adapters, authors, layout, saving
 from ..upstream.calls import Args, Argument, Kwargs
 from ..upstream.kinds import Trainer
 from .comparison import Weights
-from .fingerprints import Fingerprints
-from .proof import OWN_LAYOUT, UNSAVED_FILE, Proof, begin_proof, prove
+from .proof import OWN_LAYOUT, UNSAVED_FILE, Proof, prove
 
 _MOST_FILES = 1000  # of a subfolder, which may hold a dataset
 Stamps = dict[str, tuple[int, int]]  # the size and the time of each file
@@ -46,10 +46,8 @@ class Witness:
         folder = self._folder(Argument.OUTPUT_DIR.of(args, kwargs))
         self._before[folder] = self._before[folder] if folder in self._before else _stamps(folder)
         gathered = dict(Argument.STATE_DICT.of(args, kwargs) or {})  # the writer empties the one that it is given
-        with Fingerprints() as fingerprints:
-            begin_proof(self._trainer, fingerprints)
-            result = call(*args, **kwargs)
-            self._look(folder, gathered, fingerprints)
+        result = call(*args, **kwargs)
+        self._look(folder, gathered)
         return result
 
     def stand_down(self) -> None:
@@ -64,19 +62,19 @@ class Witness:
             if look is None and is_untouched and saving.has_own_writer(self._trainer):  # any model there is another's
                 look = _Look(Proof(folder, self._is_checkpoint, skipped=OWN_LAYOUT), {})
             elif look is None or (folder.is_dir() and look.stamps != _of_the_model(stamps)):
-                look = self._look(folder, {}, Fingerprints())
+                look = self._look(folder, {})
             yield self._excused(look.proof, stamps)
 
     def _folder(self, given: Any) -> Path:
         return Path(given if isinstance(given, str | os.PathLike) else str(self._trainer.args.output_dir)).absolute()
 
-    def _look(self, folder: Path, gathered: Weights, fingerprints: Fingerprints) -> _Look:
+    def _look(self, folder: Path, gathered: Weights) -> _Look:
         proof = Proof(folder, self._is_checkpoint and folder == self._declared)
         try:
             with undisturbed(self._trainer.args.device):
-                proof = prove(self._trainer, proof, gathered, self._tracked, fingerprints)
+                proof = prove(self._trainer, proof, gathered, self._tracked)
         except Exception as error:
-            proof = replace(proof, skipped=f"{type(error).__name__}: {error}")
+            proof = replace(proof, skipped=exception_line(error), error=error)
         self._looks[folder] = _Look(proof, _of_the_model(_stamps(folder)))
         return self._looks[folder]
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..incidents import INCIDENTS_FILE, printable
-from ..survival.status import LOG_FILE, STATUS_FILE
+from ..monitor.status import LOG_FILE, STATUS_FILE
 from ..upstream.layout import TRAINER_STATE
 from . import runs, text
 from .diagnosis import Diagnosis, diagnose

@@ -1,11 +1,12 @@
 """From a run's files to a verdict, its findings and the checkpoint to resume from."""
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import cast
 
-from ..checkpoints import good
+from ..checkpoints.inspect import Checkpoint, inspect
 from ..config import GuardConfig
 from ..curves import progress
 from ..curves.divergence import blow_up_advice
@@ -15,10 +16,10 @@ from ..curves.log import Log, count
 from ..curves.verdicts import verdicts
 from ..incidents import SEVERITIES, Code, Incident, finding
 from ..journal import KEPT, graded
-from ..survival.status import State
+from ..monitor.status import State
 from . import endings, faults, trends
 from .guilty import Guilty, guilty_rows
-from .runs import Checkpoint, RunFiles
+from .runs import RunFiles
 
 
 @dataclass(frozen=True)
@@ -67,19 +68,13 @@ def diagnose(run: RunFiles) -> Diagnosis:
     incidents += [each for each in _judged(run.log, incidents) if not any(_covers(known, each) for known in recorded)]
     if (
         run.checkpoints
-        and not (newest := run.checkpoints[0]).weights_finite
+        and not (newest := run.checkpoints[0]).state.weights_finite
         and not _any(incidents, "non_finite_weights")
     ):
         message = f"{newest.path.name} holds non-finite weights.\nGo back to an earlier checkpoint."
         incidents.append(finding("non_finite_weights", message, step=newest.step))
 
-    resume_from, passed_over, levels = None, [], trends.Levels(run.log, rl)
-    for checkpoint in run.checkpoints:
-        if not (reason := _tainted(checkpoint, incidents, levels) or good.contents(checkpoint.path).objection()):
-            resume_from = checkpoint.path
-            break
-        passed_over.append((checkpoint.path, reason))
-
+    resume_from, passed_over = _way_back(run, incidents, trends.Levels(run.log, rl))
     incidents = _regraded(incidents, run)  # only now, since a silenced code makes no checkpoint sound
     summary = [each for each in incidents if each.is_a("data_summary") and each.severity == "info"]
     findings = _grouped([each for each in incidents if each not in summary])
@@ -153,10 +148,30 @@ def _any(incidents: list[Incident], *codes: Code) -> bool:
     return any(each.is_a(*codes) for each in incidents)
 
 
+def _way_back(
+    run: RunFiles, incidents: list[Incident], levels: trends.Levels
+) -> tuple[Path | None, list[tuple[Path, str]]]:
+    """The newest good checkpoint and the reasons against those after it. Failing that, one that was not checked."""
+    passed_over: list[tuple[Path, str]] = []
+    unchecked: list[Checkpoint] = []
+    for each in run.checkpoints:
+        found = inspect(each.path)
+        reason = _tainted(each, incidents, levels) if found.state.weights_finite else None
+        reason = reason or found.objection
+        if not reason and not found.unchecked:
+            return each.path, passed_over
+        if not reason:
+            unchecked.append(found)
+        passed_over.append((each.path, reason or f"it could not be checked: {found.unchecked}"))
+    if not unchecked:
+        return None, passed_over
+    offered = unchecked[0]
+    run.notes.append(f"{offered.path} is not known to be good, because {offered.unchecked}.")
+    return offered.path, list(takewhile(lambda pair: pair[0] != offered.path, passed_over))
+
+
 def _tainted(checkpoint: Checkpoint, incidents: list[Incident], levels: trends.Levels) -> str | None:
     """Why the weights in `checkpoint` are not to be trusted."""
-    if not checkpoint.weights_finite:
-        return "its weights are not finite"
     restored_at = None
     for incident in reversed(incidents):
         if incident.is_a("rolled_back"):

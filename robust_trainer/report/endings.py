@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..curves.log import count
 from ..incidents import Incident, finding, listed
-from ..survival.status import DEATHS, State
+from ..monitor.status import DEATHS, State
 from .runs import RunFiles
 
 
@@ -38,6 +38,8 @@ def with_ending(run: RunFiles, state: State) -> list[Incident]:
         f"the process ended without a word, after step {step:,} or soon after.\nThat is what SIGKILL does: look for "
         "the system's out-of-memory killer, a scheduler's time limit, or a machine that went down."
     )
+    if not step:
+        killed += " Before the first step, any signal does it."
     message = killed if state == "killed" else status.cause
     return [*incidents, finding("interrupted" if state == "interrupted" else "run_crashed", message, step=step)]
 

@@ -3,24 +3,14 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..checkpoints.record import STATE_FILE, Record, record_in
+from ..checkpoints.inspect import Checkpoint, identify, inspect
+from ..checkpoints.state_file import STATE_FILE, SavedState
 from ..curves.log import Log, count
 from ..incidents import INCIDENTS_FILE, SEVERITIES, Incident
-from ..survival.status import LOG_FILE, STATUS_FILE, Status
+from ..monitor.status import LOG_FILE, STATUS_FILE, Status
 from ..upstream import layout
 from ..upstream.layout import TRAINER_STATE
-from .files import Line, UnusableInput, json_object, read, read_copied_log, read_incidents, read_log
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """`run` is the guard's id for the run that saved it, and `None` for a stock run's."""
-
-    path: Path
-    step: int
-    run: str | None
-    weights_finite: bool
-    saved: float
+from .files import Line, UnusableInput, read_copied_log, read_incidents, read_log
 
 
 @dataclass
@@ -46,10 +36,10 @@ class RunFiles:
         """The run's own `GuardConfig.strict`."""
         return self._settings().strict
 
-    def _settings(self) -> Status | Record:
+    def _settings(self) -> Status | SavedState:
         if self.status is not None:
             return self.status
-        return record_in(self.checkpoints[0].path) if self.checkpoints else Record()
+        return self.checkpoints[0].state if self.checkpoints else SavedState()
 
 
 def load(path: Path) -> RunFiles:
@@ -62,7 +52,7 @@ def load(path: Path) -> RunFiles:
     if layout.step_of(folder) is None and layout.step_of(folder.resolve()) is not None:
         folder = folder.resolve()  # "." or a link such as "latest"
     if layout.step_of(folder) is not None and (folder / TRAINER_STATE).exists():
-        return _up_to(path, _checkpoint(folder))
+        return _up_to(path, identify(folder))
     if layout.step_of(folder) is not None and (folder.parent / INCIDENTS_FILE).exists():  # it is half written
         folder = folder.parent
     return _latest(path, folder)
@@ -72,10 +62,10 @@ def _up_to(path: Path, named: Checkpoint) -> RunFiles:
     """The run as far as it had come at the checkpoint `named`."""
     source, folder = named.path / TRAINER_STATE, named.path.parent
     run = RunFiles(path, read_log(source), source)
-    older = [each for each in map(_checkpoint, layout.checkpoints(folder)) if each.step < named.step]
+    older = [each for each in map(identify, layout.checkpoints(folder)) if each.step < named.step]
     records = _records(folder, run) if named.run or (named.path / STATE_FILE).exists() else []
     if named.run is None and records:  # its state file is damaged
-        named = replace(named, run=records[-1].run)
+        named = replace(named, state=replace(named.state, run=records[-1].run or ""))
     run.checkpoints = [named, *(each for each in older if each.run in (named.run, None))]
     for record in records:
         incident = record.incident
@@ -89,7 +79,7 @@ def _up_to(path: Path, named: Checkpoint) -> RunFiles:
 def _latest(path: Path, folder: Path) -> RunFiles:
     run = RunFiles(path)
     records = _records(folder, run)
-    everything = [_checkpoint(each) for each in layout.checkpoints(folder)]
+    everything = [identify(each) for each in layout.checkpoints(folder)]
     status = _status(folder, everything, run)
     identity = status.run if status else _latest_identity(folder, records, everything)
     mine = [record for record in records if record.run == identity]
@@ -131,7 +121,7 @@ def _status(folder: Path, checkpoints: list[Checkpoint], run: RunFiles) -> Statu
     except ValueError as error:
         run.notes.append(f"{path} was left out, because {error}.")
         return None
-    others = (each.saved for each in checkpoints if each.run != status.run and (each.run or not _is_nameless(each)))
+    others = (each.saved_at for each in checkpoints if each.run != status.run and (each.run or not _is_nameless(each)))
     return None if max(others, default=0.0) > path.stat().st_mtime else status
 
 
@@ -139,12 +129,12 @@ def _latest_identity(folder: Path, records: list[Line], checkpoints: list[Checkp
     """The id of the last run. File times decide only between runs that the incidents do not put in order."""
     # One that was cut off before the guard's file was written, or whose file is damaged, says nothing of its run.
     telling = [each for each in checkpoints if each.run or not _is_nameless(each)]
-    newest = max(telling, key=lambda each: each.saved, default=None)
+    newest = max(telling, key=lambda each: each.saved_at, default=None)
     if not records:
         return newest.run if newest else None
     if newest is None or any(record.run == newest.run for record in records):
         return records[-1].run
-    return newest.run if newest.saved > (folder / INCIDENTS_FILE).stat().st_mtime else records[-1].run
+    return newest.run if newest.saved_at > (folder / INCIDENTS_FILE).stat().st_mtime else records[-1].run
 
 
 def _belonging(checkpoints: list[Checkpoint], identity: str | None, incidents: list[Incident]) -> list[Checkpoint]:
@@ -160,12 +150,12 @@ def _belonging(checkpoints: list[Checkpoint], identity: str | None, incidents: l
 
 def _is_nameless(checkpoint: Checkpoint) -> bool:
     """For a checkpoint without an id: whether it may be a guarded run's all the same."""
-    return (checkpoint.path / STATE_FILE).exists() or layout.defect(checkpoint.path) is not None
+    return bool(checkpoint.unchecked or inspect(checkpoint.path).defect)
 
 
 def _without_leftovers(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     """Stock runs have no id. A checkpoint is another run's if it is ahead of the last one saved, with another past."""
-    last = max(checkpoints, key=lambda each: each.saved, default=None)
+    last = max(checkpoints, key=lambda each: each.saved_at, default=None)
     if last is None or last is checkpoints[0]:
         return checkpoints
     try:
@@ -212,11 +202,3 @@ def _records(folder: Path, run: RunFiles) -> list[Line]:
     if damaged:
         run.notes.append(f"{damaged} damaged line{'s' * (damaged > 1)} of {path} could not be read.")
     return records
-
-
-def _checkpoint(path: Path) -> Checkpoint:
-    ours, theirs = path / STATE_FILE, path / TRAINER_STATE
-    state = json_object(read(ours)) if ours.is_file() else {}
-    identity = None if state.get("run") is None else str(state["run"])
-    saved = (theirs if theirs.exists() else path).stat().st_mtime
-    return Checkpoint(path, layout.step_of(path) or 0, identity, state.get("weights_finite") is not False, saved)

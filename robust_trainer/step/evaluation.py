@@ -22,9 +22,9 @@ class Training(Protocol):
 
     def before_evaluation_batch(self) -> None: ...
 
-    def is_signalled(self) -> bool: ...
+    def has_signal(self) -> bool: ...
 
-    def agree_to_stop(self) -> None: ...
+    def all_ranks_know_of_signal(self) -> None: ...
 
 
 def evaluate(context: Context, rewards: Rewards, loop: Callable[[], Any], prefix: str, run: Training | None) -> Any:
@@ -59,12 +59,12 @@ def evaluate(context: Context, rewards: Rewards, loop: Callable[[], Any], prefix
         seams.around(Seam.LOSS, splitter.loss)
         output = loop()
 
-    flags = context.checks.pending, run is not None and run.is_signalled()
+    flags = context.checks.pending, run is not None and run.has_signal()
     counts = bad_batches.new_tensor([bad_batches, batches, bad_rewards.part, bad_rewards.whole, *flags])
     table = context.ranks.table(counts)
     bad, total, faults, completions, any_findings, any_signal = table.sum(0).tolist()
     if run is not None and any_signal:
-        run.agree_to_stop()
+        run.all_ranks_know_of_signal()
     shares = {FRAC_REWARD: (faults, completions), FRAC_LOSS: (bad, total)}
     ours = {f"{prefix}_{key}": part / whole for key, (part, whole) in shares.items() if whole}
     theirs = dict(output.metrics)  # these go last, because upstream takes the last key in `_loss` for the loss

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ..checks.data.steps import asks_for_steps, is_empty, no_training_steps
 from ..context import Context
 from ..incidents import Incident, finding
@@ -15,13 +17,14 @@ class NoSteps(Exception):
 
 
 class Feed:
-    """Watches the batches that the loop fetches. `fetched` counts those of the latest window."""
+    """Watches the batches that the loop fetches."""
 
     def __init__(self, context: Context, resumed: bool) -> None:
         self._context, self._trainer = context, context.trainer
         self._resumed = resumed
         self._pass: Any = None
-        self._passes = self.fetched = 0
+        self._passes = 0
+        self._fetched = self._fetched_by_all = 0  # batches in the latest window
         self._had_a_batch = self._ran_dry = self._cut_short = self._reported = False
 
     def note_control(self) -> None:
@@ -74,8 +77,16 @@ class Feed:
             if 0 < len(batches) < wanted:
                 batches = training_loop.step_after(self._trainer, batches)
         self._had_a_batch |= bool(batches)
-        self.fetched = len(batches)
+        self._fetched = len(batches)
         return batches, num_items
+
+    def meet_before_batch(self, begun: int) -> None:
+        """Lets the ranks hear of a malformed row before it crashes one. `begun` counts the step's earlier batches."""
+        ranks, checks = self._context.ranks, self._context.checks
+        if not begun:  # the ranks' windows can differ in length
+            self._fetched_by_all = int(ranks.table(torch.tensor([self._fetched], device=ranks.device)).min())
+        if begun < self._fetched_by_all and ranks.any(checks.pending):
+            checks.exchange()
 
     def _report(self) -> None:
         self._reported = True

@@ -60,13 +60,13 @@ class Meter:
 
     Args:
         filters: `logging_nan_inf_filter`. Without it, a non-finite loss shows in the log as it is.
-        last_loss: What a window without a finite loss repeats.
+        log_history: The log so far, whose last loss a window without a finite one repeats.
     """
 
-    def __init__(self, filters: bool, last_loss: float = 0.0) -> None:
+    def __init__(self, filters: bool, log_history: list[dict[str, float]]) -> None:
         self._window = Window()
         self._filters = filters
-        self._last_loss = last_loss
+        self._last_loss = next((entry["loss"] for entry in reversed(log_history) if "loss" in entry), 0.0)
         self._loss = Share()
         self._distorted = False
 

@@ -8,7 +8,7 @@ import copy
 import math
 from collections import UserDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,7 +81,7 @@ class Recorder:
     def __init__(self, trainer: Trainer) -> None:
         self.batches: list[MicroBatch] = []
         self._trainer = trainer
-        self._generators = Generators(_devices(trainer))
+        self.generators = Generators(_devices(trainer))
         self._buffers = RunningBuffers(trainer.model)
         self._unrun: list[Any] = []
         self._busy = self._recording = False
@@ -89,24 +89,17 @@ class Recorder:
         self._playback: list[tuple[_Batch, RandomState]] | None = None
         self._obstacle: str | None = None
         self._index = 0
-        self._opening: tuple[int, RandomState] | None = None
         self._buffers_step = -1
-
-    def begin_pass(self) -> None:
-        """Call before an epoch's first batch is fetched. A resume restores the generators here, and else after it."""
-        self._opening = self._trainer.state.global_step, self._generators.state()
 
     def begin_window(self, fetched: list[Any]) -> None:
         self._unrun = fetched[::-1]
 
     def record(self, step: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Runs one micro-batch, and keeps it."""
-        random, self._index = self._generators.state(), len(self.batches)
+        random, self._index = self.generators.state(), len(self.batches)
         if not self.batches:
             self._buffers.save()
-            done = self._buffers_step = self._trainer.state.global_step
-            if self._opening is None or self._opening[0] != done:
-                self._opening = done, random
+            self._buffers_step = self._trainer.state.global_step
             self._running, self._obstacle = rl.running_values(self._trainer), None
         del self._unrun[-1:]
         batch, accumulation = _Batch(Argument.INPUTS.of(args, kwargs)), training_loop.accumulation_state(self._trainer)
@@ -137,7 +130,7 @@ class Recorder:
             return call(*args, **kwargs)
         with self.paused():
             inputs = call(*args, **kwargs)
-        self.batches[-1].prepared.append((_Batch(inputs), self._generators.state()))
+        self.batches[-1].prepared.append((_Batch(inputs), self.generators.state()))
         return inputs
 
     def losses(self) -> list[Any]:
@@ -155,14 +148,9 @@ class Recorder:
         finally:
             self._recording = before
 
-    @contextmanager
-    def rewound(self) -> Iterator[None]:
-        """Sets the generators back to the end of the last finished step, and the buffers too for the block."""
-        done = self._trainer.state.global_step
-        if self._opening is not None and self._opening[0] == done:
-            self._opening[1].restore()
-        with self._buffers.restored() if self._buffers_step == done else nullcontext():
-            yield
+    def rewound(self) -> AbstractContextManager[None]:
+        """Sets the running buffers back to the end of the last finished step, for a block."""
+        return self._buffers.restored() if self._buffers_step == self._trainer.state.global_step else nullcontext()
 
     def spoil(self, reason: str) -> None:
         """Rules out a replay of the step under way."""
@@ -177,7 +165,7 @@ class Recorder:
     @contextmanager
     def play(self, before_each: Callable[[int], None]) -> Iterator[tuple[list[Any], Callable[[], None]]]:
         """Computes the gradients again. Yields the losses, and a function that makes this attempt replace the first."""
-        trainer, afterwards, losses = self._trainer, self._generators.state(), []
+        trainer, afterwards, losses = self._trainer, self.generators.state(), []
         self._buffers.restore()
         optimizer.forget_gradients(trainer)
         self._busy = True

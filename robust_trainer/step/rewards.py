@@ -113,7 +113,8 @@ class Rewards:
         nones: list[list[int]] = [[] for _ in functions]
         trainer.reward_funcs = [_noting_nones(*pair) for pair in zip(functions, nones, strict=True)]
         try:
-            gathered = call(*args, **kwargs)
+            with self._context.progress.doing("reward functions"):
+                gathered = call(*args, **kwargs)
         finally:
             trainer.reward_funcs = functions
         with self._context.checks.optional("The check of the rewards"):  # a subclass may score in a shape of its own

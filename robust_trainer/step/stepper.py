@@ -54,7 +54,13 @@ class Result(NamedTuple):
 
 
 class Stepper:
-    """Guards the steps of one loop. `applied` counts the updates that it has let through as sound."""
+    """Guards the steps of one loop.
+
+    Attributes:
+        has_stepped: It has seen a step end.
+        applied: How many updates it has let through as sound.
+        barren_steps: How many steps in a row have had no finite loss or gradients to learn from.
+    """
 
     def __init__(self, context: Context, meter: Meter, rollouts: RolloutCounter, signalled: Callable[[], bool]) -> None:
         trainer, config = context.trainer, context.config
@@ -71,17 +77,19 @@ class Stepper:
         self.recorder = Recorder(trainer)
         self._splitter = StepSplitter(context, self.recorder)
         self.skips, self.applied, self._last_sound = Skips(), 0, 0
+        self.barren_steps = 0
+        self.has_stepped = False
         self._is_signalled = signalled
         self.detector = Detector(judge_loss=not is_rl(trainer))
         self._outside = optimizer.OutsideWeights()
         self._callbacks_clean: bool | None = None  # then non-finite gradients are their routine; at first unknown
         self._attempt: Attempt | None = None
         self._result: Result | None = None
-        self._withholding, self._at_backward, self._sees_backward = Seams(trainer), Seams(trainer), False
+        self._withholding = Seams(trainer)
 
     def attach(self, seams: Seams) -> None:
         seams.push(self._withholding)
-        seams.push(self._at_backward)
+        seams.around(Seam.BACKWARD, self._backward)
         if training_loop.prepares_its_own_inputs(self._trainer):
             seams.around(Seam.PREPARE, self._prepare)
         if not self._context.engine.steps_in_backward:
@@ -91,12 +99,12 @@ class Stepper:
             self._context.journal.record(check_skipped(engines.SKIP, obstacle))
 
     def micro_batch(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        self._attach_backward()  # only now have the checks started, and one may be added at any time
         return self.recorder.record(partial(self._splitter.micro_batch, call), args, kwargs)
 
     def restore(self, skips: Skips, detector_state: dict[str, Any] | None) -> None:
         """Goes on from a checkpoint."""
         self.skips, self._last_sound = skips, self._context.steps_done - skips.in_a_row
+        self.barren_steps = 0
         self.detector = Detector(self.detector.judge_loss)
         if detector_state:
             self.detector.restore(detector_state)
@@ -114,25 +122,21 @@ class Stepper:
     def end_step(self) -> Result | None:
         """The result of the step that has just ended, if one has."""
         result, self._result = self._result, None
+        self.has_stepped |= result is not None
         if result is not None and result.step.outcome == "skipped":
             self._withholding.close()
         return result
-
-    def _attach_backward(self) -> None:
-        """Most runs need not see a loss before it is differentiated, and are spared this seam."""
-        context = self._context
-        if not self._sees_backward and (context.engine.steps_in_backward or context.checks.wants("on_loss")):
-            self._at_backward.around(Seam.BACKWARD, self._backward)
-            self._sees_backward = True
 
     def _prepare(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._splitter.prepare(partial(self.recorder.prepare, call), *args, **kwargs)
 
     def _backward(self, call: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
+        context = self._context
         if batch := self.recorder.note_loss(loss):
             num_items = Argument.NUM_ITEMS.of(batch.args, batch.kwargs)
-            self._context.checks.call("on_loss", self._context.steps_done + 1, loss, num_items)
-        return call(loss, **kwargs)
+            context.checks.call("on_loss", context.steps_done + 1, loss, num_items)
+        with context.progress.doing("backward pass"):
+            return call(loss, **kwargs)
 
     def _norm(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = call(*args, **kwargs)
@@ -155,6 +159,7 @@ class Stepper:
         control = call(*args, **kwargs)
         if self._settle(self._after_callbacks(attempt, marks) if any_callback else attempt, self._policy):
             optimizer.withhold(self._withholding, self._trainer)
+        self._context.progress.phase = "update"
         return control
 
     def _engine_step(self, norm: Any, can_skip: bool) -> bool:
@@ -170,7 +175,8 @@ class Stepper:
         if first.reading.counts[0]:
             self._rollouts.take(first.reading.counts)
         if first.gradients == "non_finite" and self._replays and renorm and not self._is_routine(first.reading):
-            attempt = replay(context, recorder, first, lambda losses: self._read(renorm(), losses, []))
+            with context.progress.doing("forward pass"):
+                attempt = replay(context, recorder, first, lambda losses: self._read(renorm(), losses, []))
 
         reading, windows = attempt.reading, recorder.windows()
         self._meter.add_losses(first.reading, reading, windows * recorder.finite_share(context.ranks, reading))
@@ -235,6 +241,10 @@ class Stepper:
 
         skipped = outcome == "skipped"
         self.applied += sound and not skipped
+        if sound and (loss is not None or norm):
+            self.barren_steps = 0
+        elif outcome != "overflow":
+            self.barren_steps += 1
         self._meter.add_gradients(faulty=gradients in ("healed", "non_finite"))
         # With a bad loss and no gradient, an optimizer may have used the gradients up during the backward pass.
         needs_scan = gradients == "non_finite" or (sound and (self.applied == 1 or (loss is None and not norm)))

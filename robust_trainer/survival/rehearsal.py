@@ -11,17 +11,18 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from ..context import Context
+from ..context import Context, Progress
 from ..data.expectations import is_stored, is_stream
 from ..data.sample import spread
 from ..data.table import Table
 from ..data.untouched import collating, generators_kept
 from ..incidents import Incident, check_skipped, finding
+from ..monitor.endings import exception_words
 from ..randomness import can_restore_generator
 from ..step import pieces, samples
-from ..upstream import authors, collation, engines, phases, rl, schedule, scratch, sizes
+from ..upstream import authors, collation, engines, rl, schedule, scratch, sizes
 from ..upstream.kinds import Trainer, is_rl
-from .deaths import exception_words
+from ..upstream.seams import Seam, Seams
 
 _NAME, _SAMPLE = "The rehearsal", 256
 
@@ -58,6 +59,7 @@ class Rehearsal:
         self._context, self._trainer, self._device = context, context.trainer, context.ranks.device
         self._optimizer_bytes = sizes.optimizer_bytes(context.trainer)
         self._checkpoint_bytes = sizes.checkpoint_bytes(context.trainer)
+        self._progress = Progress()
         self.found: list[Incident] = []
 
     def train(self) -> None:
@@ -99,9 +101,15 @@ class Rehearsal:
         prompts = _longest_rows(trainer, -(-count // group))
         with collating(trainer) as collate:
             rows = collate([prompts[at // group % len(prompts)] for at in range(count)])
-        batch, seconds = self._timed(lambda: trainer._prepare_inputs(rows))
+        with Seams(trainer) as seams, self._progress.doing("generation"):
+            seams.wrap(trainer, Seam.REWARDS.value, self._score)
+            batch, seconds = self._timed(lambda: trainer._prepare_inputs(rows))
         longest = scratch.at_full_length(batch, trainer.args.max_completion_length)
         return longest, batch, seconds * trainer.args.gradient_accumulation_steps / rl.batches_a_rollout(trainer)
+
+    def _score(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._progress.doing("reward functions"):
+            return call(*args, **kwargs)
 
     def _pass(self, batch: Any) -> None:
         trainer = self._trainer
@@ -171,11 +179,12 @@ class Rehearsal:
 
     @contextmanager
     def _part(self, name: str) -> Iterator[None]:
+        self._progress = Progress()
         try:
             yield
         except Exception as error:
             text, traceback = exception_words(error)
-            phase = phases.phase_of(phases.frames_of(error), "forward pass")
+            phase = self._progress.phase
             where = f"the {phase}" if phase in ("generation", "reward functions") else name
             message = f"{where} raised {text}\nThe run would meet this too. Mend it before you start the job."
             self.found.append(finding("rehearsal_failed", message, part=where, exception=text, traceback=traceback))

@@ -53,6 +53,13 @@ def has_callback(trainer: Trainer, *events: str) -> bool:
     return any(is_users(getattr(each, event, None)) for each in trainer.callback_handler.callbacks for event in events)
 
 
+def has_code_in_loop(trainer: Trainer) -> bool:
+    """Whether a user's code runs between two updates, where it can reach the model."""
+    in_step = ("get_batch_samples", "training_step", "compute_loss")
+    after_step = ("_maybe_log_save_evaluate", "log", "_evaluate", "evaluate", "evaluation_loop", "prediction_step")
+    return has_callback(trainer) or overrides(trainer, *in_step, *after_step) or is_users(trainer.compute_loss_func)
+
+
 def intercepts_passes(modules: Iterable[nn.Module]) -> bool:
     """Whether a user has hooked the forward or backward pass of one of these modules, or replaced its `forward`."""
     everywhere = [hook for kind in _PASS_HOOKS for hook in getattr(nn.modules.module, f"_global{kind}").values()]

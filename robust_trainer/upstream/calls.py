@@ -15,6 +15,7 @@ class Argument(Enum):
     RESUME = "train", "resume_from_checkpoint", 0
     RESUMED = "_inner_training_loop", "resume_from_checkpoint", 2
     TRIAL = "_inner_training_loop", "trial", 3
+    IGNORED_KEYS = "_inner_training_loop", "ignore_keys_for_eval", 4
     CHECKPOINT = "_load_from_checkpoint", "resume_from_checkpoint", 0
     PREFIX = "evaluation_loop", "metric_key_prefix", 4
     MODEL = "training_step", "model", 0

@@ -21,6 +21,9 @@ TRAINER_NAMES = (
     *(seam.value for seam in Seam if seam not in (*RL_SEAMS, Seam.UPDATE)),  # there is no optimizer yet
     "_inner_training_loop",
     "_load_scaler",
+    "_push_from_checkpoint",
+    "_finish_current_push",
+    "current_flos",
     "_get_output_dir",
     "_train_batch_size",
     "_set_signature_columns_if_needed",
@@ -40,7 +43,7 @@ RL_NAMES = (
     "reward_weights",
 )
 TRL_NAMES = ("trainer.sft_trainer.pack_dataset", "trainer.sft_trainer.DataCollatorForLanguageModeling")
-MODULE_NAMES = ("trainer.rotate_checkpoints", "trainer_utils.sort_checkpoints") if ROTATES_BY_FUNCTION else ()
+MODULE_NAMES = ("trainer.rotate_checkpoints",) if ROTATES_BY_FUNCTION else ()
 
 
 class UnsupportedRelease(RuntimeError):
@@ -50,7 +53,6 @@ class UnsupportedRelease(RuntimeError):
 def verify(trainer: Trainer) -> None:
     """Raises `UnsupportedRelease` unless upstream provides every name. The guard's own overrides do not count."""
     names = [*TRAINER_NAMES, *(RL_NAMES if is_rl(trainer) else ()), *(["_prepare_dataset"] if is_sft(trainer) else ())]
-    names += ["_push_from_checkpoint"] if trainer.args.push_to_hub else []
     ours = [cls for cls in type(trainer).__mro__ if cls.__module__.partition(".")[0] == "robust_trainer"]
     theirs = {name for cls in type(trainer).__mro__ if cls not in ours for name in vars(cls)} | vars(trainer).keys()
     missing = [name for name in names if name.partition(".")[0] not in theirs or not _has(trainer, name)]

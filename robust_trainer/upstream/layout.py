@@ -5,12 +5,15 @@ what happened later, such as an interrupted upload or rotation. What is not unde
 """
 
 import json
+import os
 import pickletools
 import re
 import zipfile
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from ..files import with_retry
 
 TRAINER_STATE = "trainer_state.json"
 OPTIMIZER = "optimizer.pt"
@@ -24,6 +27,8 @@ _NOT_WEIGHTS = re.compile(
 )
 _NOT_BINARY = re.compile(r".*\.(py|jsonl|log|csv|ya?ml)|events\.out\..*")
 _ZIP_MAGIC = b"PK\x03\x04"
+_ZIP_END = b"PK\x05\x06"
+_LONGEST_ZIP_END = 22 + 65535  # bytes
 NO_CHECKPOINT = "Can't find a valid checkpoint at"  # upstream's words, for which scripts look
 
 # The files that upstream writes. Any other is the user's, and is never judged, moved or removed.
@@ -110,7 +115,11 @@ def checkpoint_at(output_dir: Path, step: int) -> Path:
 
 def checkpoints(output_dir: Path) -> list[Path]:
     """The checkpoint folders of a run, newest first."""
-    found = [path for path in output_dir.glob("checkpoint-*") if step_of(path) is not None and path.is_dir()]
+    try:
+        entries = with_retry(lambda: [each.name for each in os.scandir(output_dir) if each.is_dir()])
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    found = [output_dir / name for name in entries if step_of(Path(name)) is not None]
     return sorted(found, key=lambda path: step_of(path) or 0, reverse=True)
 
 
@@ -195,7 +204,7 @@ def unfinished(path: Path) -> str | None:
 
 
 def defect(path: Path) -> str | None:
-    """Why the checkpoint is incomplete, or `None`."""
+    """Why the checkpoint is incomplete, or `None`. Raises `OSError` if that cannot be told."""
     try:
         if reason := unfinished(path):
             return reason
@@ -209,8 +218,8 @@ def defect(path: Path) -> str | None:
             return "the index of its weight shards is missing"
         if all(_NOT_WEIGHTS.fullmatch(file.name) for file in path.iterdir()):
             return "its weights are missing"
-    except OSError as error:
-        return f"it cannot be read ({error!r})"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
     except ValueError as error:
         return str(error)
     return None
@@ -254,7 +263,7 @@ def _whole(file: Path) -> bool:
         if file.suffix == ".json":
             return size > LARGEST_JSON or isinstance(read_json(file), dict)
         if file.suffix == ".safetensors":
-            start, entries = safetensors_header(file)
+            start, entries = _safetensors_header(file)
             return max((each["data_offsets"][1] for each in entries.values()), default=0) + start <= size
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return False
@@ -262,10 +271,18 @@ def _whole(file: Path) -> bool:
         return True
     with file.open("rb") as stream:
         head = stream.read(4)  # a crash of the machine can leave a file of the right size, full of zeros
-        return any(head) and (not _ZIP_MAGIC.startswith(head) or zipfile.is_zipfile(stream))
+        stream.seek(max(size - _LONGEST_ZIP_END, 0))
+        # `zipfile` would take a read that fails for a file that is cut off.
+        return any(head) and (not _ZIP_MAGIC.startswith(head) or _ZIP_END in stream.read())
 
 
-def safetensors_header(file: Path) -> tuple[int, dict[str, Any]]:
+def is_zip(file: Path) -> bool:
+    """Whether torch has written this file in its present format."""
+    with file.open("rb") as stream:
+        return stream.read(4) == _ZIP_MAGIC
+
+
+def _safetensors_header(file: Path) -> tuple[int, dict[str, Any]]:
     """Where the tensors' bytes begin, and the entry of each tensor."""
     with file.open("rb") as stream:
         if (start := 8 + int.from_bytes(stream.read(8), "little")) > min(file.stat().st_size, _LARGEST_INDEX):

@@ -1,5 +1,6 @@
 """What a rank can learn of the others, and do without them, when a collective might never return."""
 
+import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from .kinds import Trainer
 from .seams import Seams
 
-_PATIENCE = 10  # seconds; torchrun gives the other ranks 30 once one has ended
+_LONGEST_WAIT = 10  # seconds; torchrun gives the other ranks 30 once one has ended
 
 
 def collectives_begun() -> int | None:
@@ -21,16 +22,26 @@ def collectives_begun() -> int | None:
     return None
 
 
-def all_come(key: str, ballot: str) -> bool:
-    """Whether every rank soon comes here with the same `ballot`, and no collective is left open. All get one answer."""
+def all_come(name: str, place: list[int], patience: float = _LONGEST_WAIT) -> bool:
+    """Whether every rank comes to this `place` of the loop with no collective left open. All there get one answer.
+
+    A rank waits for `patience` seconds, and longer once it knows that the others are on their way. It does not wait if
+    another is further on already, so that it can catch up and call again there.
+    """
     with suppress(Exception):  # the store may have gone with the first rank
-        store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + _PATIENCE
-        keys = [f"{key}/{rank}" for rank in range(dist.get_world_size())]
-        store.set(keys[dist.get_rank()], f"{ballot} {collectives_begun()}")
-        while not (complete := store.check(keys)) and not store.check([key]) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        agree = complete and len({store.get(each) for each in keys}) == 1
-        return bool(store.compare_set(key, "", "yes" if agree else "no") == b"yes")
+        store = dist.distributed_c10d._get_default_store()
+        keys = [f"{name}/{rank}" for rank in range(dist.get_world_size())]
+        verdict = f"{name}/{place}"
+        mine = [*place, collectives_begun() or 0]
+        store.set(keys[dist.get_rank()], json.dumps(mine))
+        began = time.monotonic()
+        while True:
+            places = [json.loads(each) for each in store.multi_get(keys)] if store.check(keys) else []
+            have_come = places == [mine] * len(keys)
+            is_late = time.monotonic() - began >= (_LONGEST_WAIT if places else min(patience, _LONGEST_WAIT))
+            if have_come or is_late or max(places, default=mine) > mine or store.check([verdict]):
+                return bool(store.compare_set(verdict, "", "yes" if have_come else "no") == b"yes")
+            time.sleep(0.02)
     return False
 
 

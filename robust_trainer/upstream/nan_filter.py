@@ -4,24 +4,38 @@ The loop reads `logging_nan_inf_filter` between `training_step` and `floating_po
 runs. The setting is off for that moment only. The guard reads the losses once a step, and mends the running sum itself.
 """
 
-from types import CodeType
+from collections.abc import Callable
+from typing import Any
 
 from .kinds import Trainer
-from .seams import Seam
+from .seams import Seam, Seams
 
 
 class NanFilter:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._is_paused = trainer, False
-        self._loop: CodeType | None = None
+    """Turns upstream's filter off when `training_step` returns, and on again at the loop's next call."""
 
-    def pause(self, caller: CodeType) -> None:
-        """Call as `training_step` returns. A `caller` other than the loop would not come to `floating_point_ops`."""
-        if caller is not self._loop and Seam.FLOPS.value in caller.co_names:
-            self._loop = caller
-        if caller is self._loop and self._trainer.args.logging_nan_inf_filter is True:
-            self._is_paused, self._trainer.args.logging_nan_inf_filter = True, False
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._is_paused = False
+        self._guarded_step: Any = None
+
+    def attach(self, seams: Seams) -> None:
+        """Call once the guard has wrapped `training_step`."""
+        self._guarded_step = seams.current(Seam.MICRO_BATCH)
+        seams.around(Seam.FLOPS, self._count_flops)
+        seams.callback(self.resume)
+
+    def pause(self) -> None:
+        """Call as the guard's `training_step` returns. If a script has wrapped that, its code would see the setting."""
+        if self._trainer.training_step is self._guarded_step and self._trainer.args.logging_nan_inf_filter is True:
+            self._is_paused = True
+            self._trainer.args.logging_nan_inf_filter = False
 
     def resume(self) -> None:
         if self._is_paused:
-            self._is_paused, self._trainer.args.logging_nan_inf_filter = False, True
+            self._is_paused = False
+            self._trainer.args.logging_nan_inf_filter = True
+
+    def _count_flops(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.resume()
+        return call(*args, **kwargs)

@@ -1,15 +1,16 @@
-"""Upstream's ways of rotating and loading checkpoints."""
+"""Upstream's ways of saving, rotating and loading checkpoints."""
 
 import copy
-import functools
-from collections.abc import Callable, Container
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import peft
 import transformers.trainer
 from torch import nn
-from transformers import trainer_utils
+from transformers import TrainingArguments
 
 from . import authors, layout, optimizer
 from .kinds import Trainer
@@ -67,53 +68,79 @@ def is_due(trainer: Trainer, after_step: bool) -> bool:
     return bool(is_last or (strategy == "steps" and every > 0 and state.global_step % every == 0))
 
 
-class Rotation(NamedTuple):
-    """A call that deletes old checkpoints: upstream's, which keeps `limit` of them, or one of the user's own."""
-
-    call: Callable[[], None]
-    limit: int | None
-    is_users: bool
-
-
-def hold_rotation(seams: Seams, trainer: Trainer, take: Callable[[Rotation], None]) -> None:
-    """Keeps a save from deleting old checkpoints, and hands the call that would have done so to `take`."""
-
-    def hold(call: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        limit = max(trainer.args.save_total_limit or 0, 0) or None
-        take(Rotation(functools.partial(call, *args, **kwargs), limit, authors.is_users(call)))
-
+def has_own_rotation(trainer: Trainer) -> bool:
+    """Whether a user's code chooses the checkpoints to delete."""
     if ROTATES_BY_FUNCTION:
-        seams.wrap_shared(transformers.trainer, "rotate_checkpoints", hold)
-    else:
-        seams.wrap_shared(trainer, "_rotate_checkpoints", hold)
+        return authors.is_users(vars(transformers.trainer)["rotate_checkpoints"])
+    return authors.overrides(trainer, "_rotate_checkpoints", "_sorted_checkpoints")
 
 
-def rotate(trainer: Trainer, rotation: Rotation, hidden: list[Path], own: Container[Path]) -> None:
-    """Makes the call, such that it neither counts nor deletes the `hidden` checkpoints, and takes the `own` as newest.
+def hide_from_rotation(seams: Seams, trainer: Trainer, hidden: list[Path], everything: bool) -> None:
+    """Keeps a trainer's own `_rotate_checkpoints` from counting these checkpoints, or from running at all."""
 
-    Upstream goes by the steps where it does not trust the times, and an earlier run may have got further.
+    def without_hidden(call: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+        return [each for each in call(*args, **kwargs) if Path(each) not in hidden]
+
+    if not ROTATES_BY_FUNCTION:
+        seams.wrap(trainer, "_sorted_checkpoints", without_hidden)
+        if everything:
+            seams.wrap(trainer, "_rotate_checkpoints", lambda *_, **__: None)
+
+
+class RotationSwitch:
+    """Keeps upstream's save from deleting old checkpoints.
+
+    Rotation is the last thing that the save does, and it reads `save_total_limit` then. The setting is out of reach for
+    that moment only, in which none of a script's code runs.
     """
 
-    def ordered(call: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
-        counted = [at for at in call(*args, **kwargs) if Path(at) not in hidden]
-        return sorted(counted, key=lambda at: Path(at).resolve() in own)
+    def __init__(self) -> None:
+        self._limit: int | None = None
 
+    def suspend(self, args: TrainingArguments) -> int | None:
+        """Returns the limit that upstream would have applied."""
+        if args.save_total_limit is None or not 0 < args.save_total_limit < sys.maxsize:
+            return None
+        self._limit = args.save_total_limit
+        args.save_total_limit = sys.maxsize
+        return self._limit
+
+    def resume(self, args: TrainingArguments) -> None:
+        if self._limit is not None:
+            args.save_total_limit = self._limit
+            self._limit = None
+
+    @contextmanager
+    def resumed(self, args: TrainingArguments) -> Iterator[None]:
+        """For an upload, which comes just before the rotation and stores the arguments."""
+        was_suspended = self._limit is not None
+        self.resume(args)
+        yield
+        if was_suspended:
+            self.suspend(args)
+
+
+def save_unscheduled(trainer: Trainer, trial: Any) -> None:
+    """Saves a checkpoint as the loop does, but starts no upload."""
     with Seams(trainer) as seams:
-        if ROTATES_BY_FUNCTION:
-            seams.wrap_shared(trainer_utils, "sort_checkpoints", ordered)
-        else:
-            seams.wrap_shared(trainer, "_sorted_checkpoints", ordered)
-        rotation.call()
-
-
-def save_checkpoint(trainer: Trainer, trial: Any) -> None:
-    trainer._save_checkpoint(trainer.model_wrapped, trial)
+        seams.wrap(trainer, "_push_from_checkpoint", lambda *_, **__: None)
+        trainer._save_checkpoint(trainer.model_wrapped, trial)
 
 
 def announce_checkpoint(trainer: Trainer) -> None:
-    """Tells the callbacks, as the loop does, and waits for an upload that the process would not live to finish."""
+    """Tells the callbacks, as the loop does."""
     trainer.callback_handler.on_save(trainer.args, trainer.state, copy.copy(trainer.control))
+
+
+def push_checkpoint(trainer: Trainer, checkpoint: Path) -> None:
+    """Uploads a checkpoint as `hub_strategy` says, and waits for it. Upstream drops a push while one is under way."""
     trainer._finish_current_push()
+    trainer._push_from_checkpoint(str(checkpoint))
+    trainer._finish_current_push()
+
+
+def load_random_state(trainer: Trainer, checkpoint: Path) -> None:
+    trainer._load_rng_state(str(checkpoint))
 
 
 def load_optimizer(trainer: Trainer, load: Callable[[], Any]) -> Any:

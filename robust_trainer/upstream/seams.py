@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum
-from types import CodeType
 from typing import Any
 
 from .versions import HAS_NORM_METHOD
@@ -34,6 +32,7 @@ class Seam(Enum):
     FLOPS = "floating_point_ops"
     NORM = "_get_grad_norm" if HAS_NORM_METHOD else "accelerator.clip_grad_norm_"
     UPDATE = "optimizer.step"
+    EVALUATE = "_evaluate"
     STEP_END = "_maybe_log_save_evaluate"
     LOG = "log"
     PREDICT = "prediction_step"
@@ -44,8 +43,11 @@ class Seam(Enum):
     LOAD_WEIGHTS = "_load_from_checkpoint"
     LOAD_BEST = "_load_best_model"
     LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
+    LOAD_RANDOM_STATE = "_load_rng_state"
+    CALLBACKS = "callback_handler.call_event"
     ON_TRAIN_BEGIN = "callback_handler.on_train_begin"
     ON_PRE_OPTIMIZER_STEP = "callback_handler.on_pre_optimizer_step"
+    ON_STEP_END = "callback_handler.on_step_end"
     ON_LOG = "callback_handler.on_log"
     ON_EVALUATE = "callback_handler.on_evaluate"
     ON_SAVE = "callback_handler.on_save"
@@ -66,10 +68,9 @@ class Seams(ExitStack):
         super().__init__()
         self._trainer = trainer
 
-    @staticmethod
-    def caller() -> CodeType:
-        """For a handler: the code that has called its seam."""
-        return sys._getframe(3).f_code  # this, the handler, the wrapper
+    def current(self, seam: Seam) -> Any:
+        """What a call of the seam reaches now."""
+        return operator.attrgetter(seam.value)(self._trainer)
 
     def around(self, seam: Seam, handler: Handler) -> None:
         """Routes calls of a seam through `handler`."""

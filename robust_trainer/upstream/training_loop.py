@@ -1,11 +1,14 @@
 """Facts about upstream's training loop that the step guards need, with the differences between releases."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import transformers
+from transformers import EarlyStoppingCallback
+from transformers.trainer_utils import has_length
 
 from ..incidents import Incident
 from .kinds import Trainer
@@ -116,6 +119,30 @@ def only_log(trainer: Trainer, step_end: Callable[[], Any]) -> None:
     step_end()
     trainer.control.should_evaluate |= evaluate
     trainer.control.should_save |= save
+
+
+def ends_epoch(trainer: Trainer) -> bool:
+    """Whether the loop goes from the step that has just ended to `on_epoch_end`."""
+    is_cut_short = trainer.control.should_epoch_stop or trainer.control.should_training_stop
+    return is_cut_short or float(trainer.state.epoch or 0).is_integer()
+
+
+def has_finished(trainer: Trainer) -> bool:
+    """Whether the run has taken its planned steps or has stopped early. Another callback may only have paused it."""
+    stoppers = [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
+    is_out_of_patience = any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
+    return is_out_of_patience or trainer.state.global_step >= trainer.state.max_steps
+
+
+def is_past_first_pass(trainer: Trainer) -> bool:
+    """Whether a stream without a length has been read to its end once. A resume skips rows in the first pass only."""
+    return not has_length(trainer.callback_handler.train_dataloader) and (trainer.state.epoch or 0) > 1
+
+
+def step_end_arguments(trainer: Trainer, trial: Any, ignored_keys: Any) -> tuple[Any, ...]:
+    """Arguments with which the end of a step evaluates and saves, outside the loop and with no loss to log."""
+    no_loss = torch.zeros((), device=trainer.args.device)
+    return no_loss, None, trainer.model_wrapped, trial, int(trainer.state.epoch or 0), ignored_keys, time.time()
 
 
 def is_final_log(logs: Mapping[str, Any]) -> bool:

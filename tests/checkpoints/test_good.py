@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 import kit
 from kit.faults import On, finite, poisoned, stop_at, trained
 from robust_trainer import TrainingFault
-from robust_trainer.checkpoints.record import STATE_FILE, Record
+from robust_trainer.checkpoints.state_file import STATE_FILE, SavedState
 from tests.checkpoints.test_checkpoints import in_process, names
 from tests.report.folders import report
 
@@ -118,7 +118,7 @@ def test_a_resumed_run_remembers_that_it_has_diverged():
         "learning_rate": 1e-4,
     }
     trained(callbacks=[at(60, blow_up), stop_at(100)], **settings)
-    trained(resume=True, **settings)
+    trained(resume="out/checkpoint-100", **settings)
     assert names() == ["checkpoint-120", "checkpoint-50"]
 
 
@@ -224,7 +224,7 @@ def test_any_damage_to_the_state_file_is_survived(kind):
             part[last] = value
             file.write_text(json.dumps(state))
             with contextlib.suppress(ValueError):
-                Record.read(file.parent)
+                SavedState.read(file.parent)
                 accepted.append(json.dumps(state))
     assert 10 < len(accepted) < 200
     for damaged in (text.replace('"highest": ', '"highest": "x", "was": '), *random.Random(0).sample(accepted, 8)):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import kit
 from kit.faults import On, lora, trained
 from robust_trainer import Trainer, TrainingFault
-from robust_trainer.checkpoints import good
+from robust_trainer.checkpoints.inspect import inspect
 from robust_trainer.upstream.versions import TRANSFORMERS_5
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
@@ -219,8 +219,8 @@ def test_a_checkpoint_that_fails_is_not_good_and_rotates_no_good_one_away():
     model = writing(kit.causal_lm(), lambda tensors: tensors | {UP: tensors[UP] + (next(steps) > 2)})
     trainer = trained(model=model, max_steps=8, save_total_limit=1, **SAVING)
     assert [each.step for each in verdicts(trainer)] == [4, 6, 8]
-    objections = {path.name: good.contents(path).objection() for path in Path("out").glob("checkpoint-*")}
-    assert objections == {"checkpoint-2": None, "checkpoint-8": "it does not hold the weights that were trained"}
+    objections = {path.name: inspect(path).objection for path in Path("out").glob("checkpoint-*")}
+    assert objections == {"checkpoint-2": "", "checkpoint-8": "it does not hold the weights that were trained"}
     assert not list(Path("out").rglob("unsaved_weights*"))
 
 
@@ -259,7 +259,7 @@ def test_a_subclass_that_saves_the_weights_itself_is_left_alone(cls):
     trainer = saved(with_unfrozen_norm(), cls=cls, **SAVING)
     assert kit.alarms(trainer) == [] and not Path("final/unsaved_weights.safetensors").exists()
     assert {each.code for each in verdicts(trainer)} == {"check_skipped"}
-    assert good.contents(Path("out/checkpoint-4")).objection() is None
+    assert inspect(Path("out/checkpoint-4")).objection == ""
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: peft.get_peft_model(model, lora())])

@@ -371,11 +371,12 @@ def test_an_error_that_a_check_finds_on_one_rank_stops_both(engine, step):
     assert (agreed(trainer), kit.said(trainer)[-1].details["ranks"]) == (["tripped"], [1])
 
 
+@pytest.mark.breaks_a_check
 @on_two_ranks
 def test_a_check_that_raises_on_one_rank_steps_aside_on_both():
     check = Tripwire(at=4, fails_at=2 if rank() else None)
     trainer = trained("ddp", checks=[check])
-    assert agreed(trainer) == [] and kit.said(trainer)[-1].details["check"] == "Tripwire"
+    assert agreed(trainer) == ["check_skipped"] and kit.said(trainer)[-1].details["check"] == "Tripwire"
     first, second = gathered(check.steps)
     assert first == second and len(first) == 2
 

@@ -13,7 +13,7 @@ import kit
 from kit.faults import logged, lora
 from kit.ranks import ENGINES, FSDP, gathered, make, on_two_ranks, rank, trained
 from robust_trainer import Trainer
-from robust_trainer.checkpoints import good
+from robust_trainer.checkpoints.inspect import inspect
 
 pytestmark = [pytest.mark.distributed, pytest.mark.skipif(torch.cuda.is_available(), reason="runs on CPU ranks")]
 SAVING = {"save_strategy": "steps", "save_steps": 2}
@@ -66,7 +66,7 @@ def test_a_value_from_the_second_ranks_shard_that_is_altered(engine):
     model.save_pretrained = save_pretrained
     trainer = run(engine, model=model, **SAVING)
     assert [each.details["altered"] for each in verdicts(trainer)] == [[NORM]] * 3
-    assert good.contents(Path("out/checkpoint-4")).objection() == "it does not hold the weights that were trained"
+    assert inspect(Path("out/checkpoint-4")).objection == "it does not hold the weights that were trained"
     assert load_file("final/unsaved_weights.safetensors")[NORM][-1] == pytest.approx(
         load_file("final/model.safetensors")[NORM][-1] - 1
     )

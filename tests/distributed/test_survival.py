@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -12,8 +13,10 @@ import torch
 
 import kit
 from kit import ranks
+from kit.faults import On, logged
 from kit.mishaps import RARELY, at, saved_steps, sender, small_device
-from kit.ranks import ENGINES, make, on_two_ranks, rank, shards, trained
+from kit.ranks import ENGINES, gathered, make, on_two_ranks, rank, shards, trained
+from robust_trainer.checkpoints.state_file import Digest
 from robust_trainer.upstream.versions import TRANSFORMERS_5
 from tests.launch.processes import environment
 from tests.report.folders import report
@@ -54,6 +57,61 @@ def test_all_ranks_save_the_same_step_if_one_is_signalled(engine, who, event, sa
     assert (saved_steps(), said["status"]) == ([saved], "interrupted")
     assert [each["count"] for each in said["findings"] if each["code"] == "interrupted"] == [1]
     assert_resumes_exactly(engine)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_ranks_that_are_all_signalled_do_not_wait_for_the_step(engine):
+    settings = {"gradient_accumulation_steps": 2}
+    callbacks = [at("substep_end", 1, sender())]
+    assert ranks.launch(lambda _: trained(engine, callbacks=callbacks, **RARELY, **settings)) == KILLED
+    assert (saved_steps(), report()["status"]) == ([1], "interrupted")
+    assert_resumes_exactly(engine, **settings)
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"], ids=["free", "in lockstep"])
+def test_a_rank_that_hears_a_micro_batch_later_is_caught_up_with(kind):
+    def signal_after(micro_batches):
+        seen = []
+
+        def count(state, **_):
+            seen.extend([1] * (state.global_step == 1))
+            if len(seen) == micro_batches:
+                sender()()
+
+        return On(substep_end=count)
+
+    def job(number):
+        settings = {"gradient_accumulation_steps": 6, "data": kit.dataset(kind, 160)}
+        trained("ddp", kind, callbacks=[signal_after(1 + number)], **RARELY, **settings)
+
+    assert (ranks.launch(job), saved_steps()) == (KILLED, [1])
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2"])
+def test_ranks_stop_within_an_evaluation_and_make_up_for_it(engine):
+    settings = {"eval_strategy": "steps", "eval_steps": 3, "per_device_eval_batch_size": 2, "save_steps": 3}
+    settings["init"] = {"eval_dataset": kit.dataset("Trainer", 16, 1)}
+    callbacks = [at("prediction_step", 3, sender()), at("evaluate", 3, Path("evaluated").touch)]
+    assert ranks.launch(lambda _: trained(engine, callbacks=callbacks, **RARELY | settings)) == KILLED
+    assert saved_steps() == [3] and not Path("evaluated").exists()
+
+    def job(_):
+        resumed = trained(engine, resume=True, **RARELY | settings)
+        unbroken = trained(engine, stock=True, output_dir="stock", **RARELY | settings)
+        assert logged(resumed, "eval_loss") == logged(unbroken, "eval_loss") and kit.alarms(resumed) == []
+
+    ranks.run(job)
+    assert saved_steps() == saved_steps("stock")
+
+
+@on_two_ranks
+def test_on_a_shared_disk_one_rank_hashes_each_file():
+    trained("ddp", **RARELY | {"max_steps": 2})
+    torch.distributed.barrier()
+    with mock.patch.object(Digest, "of", wraps=Digest.of) as hashing:
+        trained("ddp", resume=True)
+    hashed = [name for names in gathered([call.args[0].name for call in hashing.call_args_list]) for name in names]
+    assert len(hashed) == len(set(hashed)) and {"model.safetensors", "rng_state_0.pth", "rng_state_1.pth"} <= {*hashed}
 
 
 @pytest.mark.parametrize(("event", "step", "saved"), [("step_begin", 3, 4), ("prediction_step", 5, 5), ("save", 6, 7)])

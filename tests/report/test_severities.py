@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_trainer.survival.status import Status
+from robust_trainer.monitor.status import Status
 from tests.report.folders import GUARDED, alarms, call, changed, history, report, write_checkpoints, write_incident
 
 pytestmark = pytest.mark.stackless

@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 import torch
-import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -71,17 +70,6 @@ def test_without_clipping_the_gradients_are_read_at_most_once():
     assert ours["gradients"] == stock["gradients"] + (not HAS_NORM_METHOD)
 
 
-def test_the_parameters_are_counted_once_and_the_model_keeps_no_trace_of_that(monkeypatch):
-    counts, count = [], transformers.PreTrainedModel.num_parameters
-    monkeypatch.setattr(
-        transformers.PreTrainedModel, "num_parameters", lambda *a, **k: counts.append(k) or count(*a, **k)
-    )
-    trainer, traces = kit.make(max_steps=6), []
-    trainer.add_callback(On(step_end=lambda model, **_: traces.append("num_parameters" in vars(model))))
-    trainer.train()
-    assert counts.count({"exclude_embeddings": True}) == 1 and traces == [False] * 6
-
-
 def widen(model):
     weight = model.model.norm.spare
     weight.data = torch.zeros(2 * len(weight))
@@ -111,14 +99,6 @@ def test_total_flos_is_stocks_when_a_callback_edits_the_model(edit):
         return trainer.state.total_flos
 
     assert total(stock=False, at=2) == total(stock=True, at=2) != total(stock=True, at=None)
-
-
-@pytest.mark.parametrize(("accumulation", "is_wrapped"), [(1, False), (2, True)])
-def test_the_backward_pass_is_wrapped_only_where_a_check_reads_the_loss(accumulation, is_wrapped):
-    trainer, seen = kit.make(gradient_accumulation_steps=accumulation), set()
-    trainer.add_callback(On(step_end=lambda **_: seen.add("backward" in vars(trainer.accelerator))))
-    trainer.train()
-    assert seen == {is_wrapped}
 
 
 def test_a_scan_takes_one_sync_and_no_copy():

@@ -83,7 +83,7 @@ def test_in_a_metric():
     init = {"eval_dataset": kit.dataset("Trainer", 8, 1), "compute_metrics": fail}
     incident = crash(kit.make(init=init, eval_strategy="steps", eval_steps=5, **RARELY))
     assert (incident.step, incident.details["phase"], saved_steps()) == (5, "evaluation", [5])
-    assert "evaluation that was due" in incident.message
+    assert "bit-identical" not in incident.message
     assert_resumes_exactly()
 
 

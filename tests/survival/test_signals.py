@@ -3,12 +3,14 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
 
 import pytest
-import torch
+import transformers
 
 import kit
 from kit.faults import On, break_weights_at, stream, trained
@@ -46,9 +48,9 @@ def with_dropout():
 @pytest.mark.parametrize(
     ("event", "step", "saved"),
     [
-        ("train_begin", 0, []),
-        ("step_begin", 0, [1]),
-        ("substep_end", 2, [3]),
+        ("step_begin", 0, []),
+        ("step_begin", 1, [1]),
+        ("substep_end", 2, [2]),
         ("pre_optimizer_step", 2, [3]),
         ("optimizer_step", 4, [5]),
         ("step_end", 6, [6]),
@@ -74,7 +76,7 @@ def test_sigterm_at_any_point_saves_the_step_and_ends_by_that_signal(event, step
 def test_ctrl_c_saves_the_step_and_raises(kind):
     callbacks = [at("step_begin", 5, sender(signal.SIGINT))]
     assert forked(lambda: trained(kind, callbacks=callbacks, **RARELY)) == KEYBOARD_INTERRUPT
-    assert (ending()[0], saved_steps()) == ("interrupted", [6])
+    assert (ending()[0], saved_steps()) == ("interrupted", [5])
     assert_resumes_exactly(kind)
 
 
@@ -100,7 +102,7 @@ def test_the_dataloaders_workers_are_signalled_too(number):
 
     settings = {"dataloader_num_workers": 2, "gradient_accumulation_steps": 2}
     code = forked(lambda: trained(callbacks=[at("step_begin", 1, everyone)], **RARELY, **settings))
-    assert (code, saved_steps()) == (KILLED if number == signal.SIGTERM else KEYBOARD_INTERRUPT, [2])
+    assert (code, saved_steps()) == (KILLED if number == signal.SIGTERM else KEYBOARD_INTERRUPT, [1])
     assert_resumes_exactly(**settings)
 
 
@@ -112,37 +114,152 @@ def test_workers_that_die_of_the_signal_do_not_spoil_the_save():
         time.sleep(0.3)
 
     code = forked(lambda: trained(callbacks=[at("step_begin", 2, everyone)], dataloader_num_workers=2, **RARELY))
-    assert (code, ending()[0], saved_steps()) == (KILLED, "interrupted", [3])
+    assert (code, ending()[0], saved_steps()) == (KILLED, "interrupted", [2])
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_second_signal_ends_the_run_at_once(number):
+def test_a_signal_does_not_wait_for_batches_from_workers_that_it_has_killed(number):
+    def collate(rows):
+        if Path("slow").exists():
+            Path("slow").unlink()
+            os.killpg(0, number)
+        return transformers.default_data_collator(rows)
+
+    settings = {"dataloader_num_workers": 1, "dataloader_prefetch_factor": 1, "init": {"data_collator": collate}}
+    settings |= {"data": kit.dataset("Trainer", 64)}
+    code = forked(lambda: trained(callbacks=[at("step_end", 2, Path("slow").touch)], **RARELY, **settings))
+    assert (code, ending()[0]) == (KILLED if number == signal.SIGTERM else KEYBOARD_INTERRUPT, "interrupted")
+    assert saved_steps() == [report()["last_step"]]
+
+
+def test_a_second_ctrl_c_ends_the_run_at_once():
     def twice():
         for _ in range(2):
-            sender(number)()
-            time.sleep(0.05)
+            sender(signal.SIGINT)()
+            time.sleep(1.1)
         Path("went on").touch()
 
-    code = forked(lambda: trained(callbacks=[at("step_begin", 3, twice)], **RARELY))
-    assert code == (KILLED if number == signal.SIGTERM else KEYBOARD_INTERRUPT)
-    assert not Path("went on").exists() and saved_steps() == [] and ending()[0] == "interrupted"
+    assert forked(lambda: trained(callbacks=[at("step_begin", 3, twice)], **RARELY)) == KEYBOARD_INTERRUPT
+    assert not Path("went on").exists() and saved_steps() == [] and "a second Ctrl-C" in ending()[1]
 
 
-def test_a_second_sigterm_also_ends_a_run_that_hangs_in_native_code():
-    def hang():
-        Path("hangs").touch()
-        torch.futures.Future().wait()
+ECHOES = {
+    "accelerate after Ctrl-C": (signal.SIGINT, 0.3, signal.SIGTERM, {}, KILLED),
+    "a slow launcher": (signal.SIGTERM, 1.1, signal.SIGTERM, {}, KILLED),
+    "a wrapper such as timeout": (signal.SIGINT, 0.01, signal.SIGINT, {}, KEYBOARD_INTERRUPT),
+    "a slow torchrun": (signal.SIGINT, 1.1, signal.SIGINT, {"TORCHELASTIC_RUN_ID": "x"}, KEYBOARD_INTERRUPT),
+}
 
-    process = started(lambda: trained(callbacks=[at("step_begin", 3, hang)], **RARELY))
-    while process.is_alive() and not Path("hangs").exists():
-        time.sleep(0.01)
-    for _ in range(2):
-        time.sleep(1.5)
-        assert process.is_alive()
-        process.terminate()
-    process.join(20)
-    process.kill()
-    assert (process.exitcode, ending()[0]) == (KILLED, "interrupted")
+
+@pytest.mark.parametrize(("first", "delay", "echo", "environment", "code"), ECHOES.values(), ids=ECHOES)
+def test_an_echo_is_no_second_signal(first, delay, echo, environment, code):
+    def job():
+        os.environ.update(environment)
+        trained(callbacks=[at("step_begin", 3, lambda: (sender(first)(), time.sleep(delay), sender(echo)()))], **RARELY)
+
+    assert (forked(job), saved_steps()) == (code, [3])
+    assert first.name in ending()[1]
+
+
+@pytest.mark.parametrize(
+    ("handler", "code", "saved"), [(signal.SIG_DFL, -signal.SIGHUP, [3]), (signal.SIG_IGN, 0, [12])]
+)
+def test_sighup_is_rescued_unless_it_is_ignored(handler, code, saved):
+    def job():
+        signal.signal(signal.SIGHUP, handler)
+        trained(callbacks=[at("step_begin", 3, sender(signal.SIGHUP))], **RARELY)
+
+    assert (forked(job), saved_steps()) == (code, saved)
+
+
+def test_a_rescue_needs_no_console():
+    """As when Ctrl-C has also ended the `tee` that the run writes to."""
+
+    def break_pipe():
+        read_end, write_end = os.pipe()
+        os.close(read_end)
+        sys.stdout = sys.stderr = open(write_end, "w", buffering=1)  # noqa: SIM115
+        sender()()
+
+    def job():
+        trainer = kit.make(**RARELY, init={"callbacks": [at("step_begin", 3, break_pipe)]})
+        trainer.model.register_state_dict_pre_hook(lambda *_: print("saving"))
+        trainer.train()
+
+    assert (forked(job), saved_steps(), ending()[0]) == (KILLED, [3], "interrupted")
+
+
+def test_a_signal_before_the_first_step_is_stocks():
+    assert forked(lambda: trained(callbacks=[at("train_begin", 0, sender())], **RARELY)) == KILLED
+    assert (report()["status"], saved_steps()) == ("killed", [])
+
+
+def children_of(stock, **settings):
+    """How the processes end that a step starts and signals at once, and the state that they begin with."""
+    ends = []
+
+    def start_and_end(**_):
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if not (pid := os.fork()):
+                time.sleep(5)
+                os._exit(0)
+            os.kill(pid, number)
+            ends.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            ends.append(pool.apply(signal_state))
+
+    trained(stock=stock, callbacks=[On(step_end=start_and_end)], **RARELY | settings)
+    return ends
+
+
+def signal_state():
+    handlers = [repr(signal.getsignal(each)) for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)]
+    return handlers, signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.set_wakeup_fd(-1)
+
+
+@pytest.mark.parametrize("strategy", ["no", "steps"])
+def test_children_get_signals_as_under_stock_and_pass_none_to_their_parent(strategy):
+    def job():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        assert children_of(False, save_strategy=strategy) == children_of(True, save_strategy=strategy)
+
+    assert forked(job) == 0
+
+
+def test_a_dataloaders_worker_can_end_its_own_subprocess():
+    def collate(rows):
+        with subprocess.Popen(["sleep", "5"]) as child:
+            child.terminate()
+        assert child.returncode == KILLED
+        return transformers.default_data_collator(rows)
+
+    assert forked(lambda: trained(init={"data_collator": collate}, dataloader_num_workers=1, **RARELY)) == 0
+
+
+@pytest.mark.parametrize("installed_at", [("train_begin", 0), ("step_begin", 1)], ids=["at the start", "later"])
+@pytest.mark.parametrize("stops_itself", [True, False])
+def test_a_handler_that_passes_the_signal_on_ends_the_run_as_under_stock(installed_at, stops_itself):
+    def job(stock):
+        heard = []
+
+        def install():
+            def own(number, frame):
+                heard.append(number)
+                if callable(before):
+                    before(number, frame)
+                elif not stops_itself:
+                    signal.signal(number, before)
+                    signal.raise_signal(number)
+
+            before = signal.signal(signal.SIGTERM, own)
+
+        def stop(control, **_):
+            control.should_training_stop |= stops_itself and bool(heard)
+
+        callbacks = [at(*installed_at, install), at("step_begin", 3, sender()), On(step_end=stop)]
+        assert trained(stock=stock, callbacks=callbacks, **RARELY).state.global_step == 4
+
+    assert forked(lambda: job(False)) == forked(lambda: job(True)) == (0 if stops_itself else KILLED)
 
 
 def test_a_signal_during_an_evaluation_saves_before_it_ends():
@@ -153,7 +270,7 @@ def test_a_signal_during_an_evaluation_saves_before_it_ends():
         trainer.add_callback(On(evaluate=lambda **_: sender(signal.SIGKILL)()))
         trainer.train()
 
-    assert (forked(job), saved_steps()) == (-signal.SIGKILL, [3])
+    assert (forked(job), saved_steps()) == (KILLED, [3])
     assert_resumes_exactly()
 
 
@@ -234,10 +351,8 @@ def test_a_signal_after_the_last_step_still_ends_the_process():
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_run_leaves_no_thread_and_no_handler_behind(fails):
     def seen():
-        descriptor = signal.set_wakeup_fd(-1)
-        signal.set_wakeup_fd(descriptor)
-        handlers = [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)]
-        return handlers, descriptor, [each for each in threading.enumerate() if "tqdm" not in type(each).__module__]
+        handlers = [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)]
+        return handlers, [each for each in threading.enumerate() if "tqdm" not in type(each).__module__]
 
     def job():
         trainer, before, during = kit.make(**RARELY), seen(), []

@@ -10,7 +10,9 @@ import pytest
 import kit
 from kit.faults import stop_at, trained
 from kit.mishaps import RARELY, at, forked, sender
-from robust_trainer.survival.status import STATUS_FILE
+from robust_trainer.context import Context, Memory
+from robust_trainer.monitor.status import STATUS_FILE
+from robust_trainer.monitor.watchdog import Watchdog
 from tests.report.folders import call, history, report, write_log
 
 STATUS = Path("out", STATUS_FILE)
@@ -55,7 +57,7 @@ def test_the_heartbeat_goes_on_in_a_long_step(monkeypatch):
             time.sleep(0.05)
         seen.append(json.loads(STATUS.read_text()))
 
-    monkeypatch.setattr("robust_trainer.survival.vigil.HEARTBEAT", 0.1)
+    monkeypatch.setattr("robust_trainer.monitor.watchdog.HEARTBEAT_SECONDS", 0.1)
     seen = []
     trained(callbacks=[at("step_begin", 3, beats)])
     assert (seen[0]["step"], seen[0]["status"]) == (3, "running")
@@ -100,6 +102,25 @@ def test_a_stall_gives_its_phase_and_stack_once_and_kills_nothing():
 def test_a_long_first_step_or_evaluation_is_no_stall(event, step):
     init = {"eval_dataset": kit.dataset("Trainer", 4, 1)}
     assert stalls(2, event, step, init=init, eval_strategy="steps", eval_steps=2) == []
+
+
+@pytest.mark.parametrize(
+    ("world", "timeout", "limits"),
+    [
+        (1, 1800, (600, 1500)),
+        (2, 1800, (600, 1500)),
+        (2, 7200, (2400, 6000)),
+        (2, 300, (250, 250)),
+        (1, 300, (600, 1500)),
+    ],
+)
+def test_the_limits_follow_ddp_timeout(world, timeout, limits):
+    trainer = kit.make(ddp_timeout=timeout)
+    context = Context(trainer, trainer.guard, [], Memory())
+    context.ranks.world = world
+    watchdog = Watchdog(context, heartbeat=lambda: None)
+    watchdog.stop()
+    assert (watchdog.limit(is_slow=False), watchdog.limit(is_slow=True)) == pytest.approx(limits)
 
 
 def test_an_evaluation_that_hangs_is_a_stall():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...checkpoints.record import MOVEMENT
+from ...checkpoints.state_file import MOVEMENT
 from ...incidents import Incident, defaults, finding
 from ...upstream import deepspeed, engines, optimizer
 from ...upstream.seams import Seams

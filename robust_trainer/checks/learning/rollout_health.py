@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...checkpoints.record import ROLLOUTS
+from ...checkpoints.state_file import ROLLOUTS
 from ...curves.rollouts import Rollout, RolloutHealth
 from ...incidents import Incident, defaults
 from ...upstream.kinds import is_rl

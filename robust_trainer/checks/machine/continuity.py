@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...checkpoints import exactness
 from ...incidents import Incident, defaults, finding
-from ...upstream import layout, saving
+from ...upstream import layout, saving, training_loop
 from ...upstream.kinds import Trainer
 from ...upstream.versions import RESUMES_WITH_OWN_BATCH_SIZE
 from ..base import Check, Resumed, Run
@@ -30,7 +29,7 @@ class Continuity(Check):
 
 
 def _stream(trainer: Trainer) -> dict[str, str]:
-    if trainer.args.ignore_data_skip or not exactness.is_past_first_pass(trainer):
+    if trainer.args.ignore_data_skip or not training_loop.is_past_first_pass(trainer):
         return {}
     return {
         "stream": "The stream was past its first pass, where upstream loses its position: it starts again at its "

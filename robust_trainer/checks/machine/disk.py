@@ -20,7 +20,8 @@ class Disk(Check):
             return
         there = layout.checkpoints(folder)
         if (limit := args.save_total_limit or 0) > 0:  # a new one is written before an old one goes
-            more = min(saves, limit + 1 - len(there))
+            is_one_ahead = any((layout.step_of(each) or 0) > run.steps_done for each in there)  # it stays for now
+            more = min(saves, limit + 1 + is_one_ahead - len(there))
         else:
             more = saves - sum((layout.step_of(each) or 0) > run.steps_done for each in there)
         more, size = max(more, 1), sizes.checkpoint_bytes(run.trainer)

@@ -15,7 +15,7 @@ class SavedModel(Check):
 
     def on_model_saved(self, run: Run, proof: Proof) -> Iterator[Incident]:
         if proof.skipped:
-            yield check_skipped(self.name, proof.skipped)
+            yield check_skipped(self.name, proof.error or proof.skipped)
         elif proof.has_failed:
             lines = [f"loading {proof.folder} will not give the model that was trained: {'; '.join(_evidence(proof))}."]
             if proof.kept_in:

@@ -11,13 +11,14 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from ..files import replacing, with_retry
 from ..upstream import layout
 
 # Upstream never uploads a name that begins with an underscore, not even from a stock trainer.
 STATUS_FILE, LOG_FILE = "_robust_trainer_status.json", "_robust_trainer_log.jsonl"
 STATUS_FORMAT = 1
-HEARTBEAT = 15  # seconds, like `_SILENCE`
-_SILENCE = 120
+HEARTBEAT_SECONDS = 15
+_SILENCE_SECONDS = 120
 
 State = Literal["finished", "running", "interrupted", "crashed", "killed", "unknown"]
 DEATHS: tuple[State, ...] = ("interrupted", "crashed", "killed")
@@ -49,18 +50,14 @@ class Status:
 
     def write(self, folder: Path) -> None:
         """A reader sees the old file or the new one. A full disk must not end the run."""
-        self.heartbeat, draft = time.time(), folder / f"{STATUS_FILE}.{self.attempt}"
-        with suppress(OSError):
-            try:
-                draft.write_text(json.dumps({"format_version": STATUS_FORMAT, **asdict(self)}))
-                draft.replace(folder / STATUS_FILE)
-            finally:
-                draft.unlink(missing_ok=True)
+        self.heartbeat = time.time()
+        with suppress(OSError), replacing(folder / STATUS_FILE) as draft:
+            draft.write_text(json.dumps({"format_version": STATUS_FORMAT, **asdict(self)}))
 
     @classmethod
     def read(cls, folder: Path) -> Status:
         """Raises `ValueError` for a file that this release cannot use."""
-        stored = layout.read_json(folder / STATUS_FILE)
+        stored = with_retry(lambda: layout.read_json(folder / STATUS_FILE))
         if not isinstance(stored, dict) or stored.get("format_version") != STATUS_FORMAT:
             raise ValueError(f"it is not in format {STATUS_FORMAT}; if a newer release wrote it, upgrade")
         stored = {"severity": {}, "strict": False} | stored  # 0.2.0 did not write them
@@ -78,13 +75,13 @@ class Status:
         if self.status != "running":
             return self.status
         if self.host != _host():
-            return "running" if time.time() - self.heartbeat < _SILENCE else "killed"
+            return "running" if time.time() - self.heartbeat < _SILENCE_SECONDS else "killed"
         import psutil  # `robust-trainer run` imports no library before the script does
 
         with suppress(psutil.Error, OverflowError):
             process = psutil.Process(self.pid)
             # A process that was made after the last heartbeat has only inherited the id.
-            if process.status() != psutil.STATUS_ZOMBIE and process.create_time() < self.heartbeat + HEARTBEAT:
+            if process.status() != psutil.STATUS_ZOMBIE and process.create_time() < self.heartbeat + HEARTBEAT_SECONDS:
                 return "running"
         return "killed"
 
@@ -93,18 +90,25 @@ class LogCopy:
     """The numbers of `log_history`, a line for each entry, for a run that dies before it saves them."""
 
     def __init__(self, folder: Path, history: list[dict[str, Any]]) -> None:
-        self._file = (folder / LOG_FILE).open("w", encoding="utf-8")
-        self._written = 0
-        self.extend(history)
+        with replacing(folder / LOG_FILE) as draft:
+            draft.write_text(_log_lines(history), encoding="utf-8")
+        self._file = (folder / LOG_FILE).open("a", encoding="utf-8")
+        self._written = len(history)
 
     def extend(self, history: list[dict[str, Any]]) -> None:
         with suppress(OSError):
-            for entry in history[self._written :]:
-                numbers = {str(key): each for key, each in entry.items() if isinstance(each, int | float | None)}
-                self._file.write(json.dumps(numbers) + "\n")
+            self._file.write(_log_lines(history[self._written :]))
             self._file.flush()
         self._written = len(history)
 
     def close(self) -> None:
         with suppress(OSError):
             self._file.close()
+
+
+def _log_lines(entries: list[dict[str, Any]]) -> str:
+    lines = []
+    for entry in entries:
+        numbers = {str(key): each for key, each in entry.items() if isinstance(each, int | float | None)}
+        lines.append(json.dumps(numbers) + "\n")
+    return "".join(lines)

@@ -3,30 +3,21 @@
 import signal
 import traceback
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..checkpoints.rescue import Rescued
 from ..context import Context
 from ..data import origins
-from ..incidents import TRAINING_SET, Incident, finding, printable, shorten
+from ..incidents import TRAINING_SET, Incident, TrainingFault, finding, printable, shorten
 from ..step import samples
 from ..upstream import phases
 
 _LONGEST_EXCEPTION, _LONGEST_TRACEBACK = 600, 20_000
 
 
-class Rescued(NamedTuple):
-    """The checkpoint of the last finished step, and why a resume from it is not exact; or `None`, and why not.
-
-    `is_shared` holds where all ranks end for the same signal, so that one of them can speak for all.
-    """
-
-    checkpoint: Path | None
-    reason: str = ""
-    is_shared: bool = False
-
-
-NOT_BEGUN = Rescued(None, "training had not begun")
+NOT_BEGUN = Rescued(not_saved="training had not begun")
+NOT_RUNNING = Rescued(not_saved="the training loop was not running")
+LEFT_TO_SCRIPT = Rescued(not_saved="the signal was left to the script's own handler")
 
 
 def is_deliberate(error: BaseException) -> bool:
@@ -34,10 +25,14 @@ def is_deliberate(error: BaseException) -> bool:
     return (isinstance(error, SystemExit) and not error.code) or type(error).__name__ == "TrialPruned"
 
 
-def interrupted(context: Context, number: int, rescued: Rescued | None) -> Incident:
-    """Without `rescued`, the guard did not take the signal."""
+def is_crash(error: BaseException) -> bool:
+    """Whether it is an error of the script or of a library, and not the guard's own, an exit or a Ctrl-C."""
+    return isinstance(error, Exception) and not isinstance(error, TrainingFault) and not is_deliberate(error)
+
+
+def interrupted(context: Context, number: int, rescued: Rescued) -> Incident:
     name, state = signal.Signals(number).name, context.trainer.state
-    outcome, details = outcome_of(context, rescued or Rescued(None, "the signal was left to the script's own handler"))
+    outcome, details = outcome_of(context, rescued)
     message = f"{name} ended the run after step {state.global_step:,} of {state.max_steps:,}.\n{outcome}"
     return finding("interrupted", message, step=state.global_step, signal=name, **details)
 
@@ -48,10 +43,11 @@ def exception_words(error: BaseException) -> tuple[str, str]:
     return line, "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
 
 
-def crashed(context: Context, error: BaseException, phase: phases.Phase, rescued: Rescued | None) -> Incident:
+def crashed(context: Context, error: BaseException, rescued: Rescued) -> Incident:
+    phase = context.progress.phase
     ranks, batch, unsplit = context.ranks, context.progress.batch, context.progress.unsplit
     text, trace = exception_words(error)
-    outcome, details = outcome_of(context, rescued or Rescued(None, "the training loop was not running"))
+    outcome, details = outcome_of(context, rescued)
     in_step = phase in ("data loading", "update") or (batch is not None and phase != "evaluation")
     lines = [text, f"It was raised in the {phase}{f' on rank {ranks.rank}' * (ranks.world > 1)}."]
     if lengths := samples.lengths(batch):
@@ -85,11 +81,13 @@ def survived(crash: Incident) -> Incident:
 
 
 def outcome_of(context: Context, rescued: Rescued) -> tuple[str, dict[str, Any]]:
-    checkpoint, reason, _ = rescued
-    if checkpoint is None:
+    """What became of the finished steps, in words and as the details of an incident."""
+    if rescued.checkpoint is None:
         last = context.memory.last_good
         way_back = f"The last good checkpoint is {last}." if last else "There is no checkpoint to resume from."
-        return f"The guard saved nothing, because {reason}. {way_back}", {"checkpoint": None, "not_saved": reason}
-    exactness = f" The resumed run will not be bit-identical to an unbroken one, because {reason}." * bool(reason)
-    words = f"Every finished step is in {checkpoint}. To go on, pass resume_from_checkpoint=True.{exactness}"
-    return words, {"checkpoint": str(checkpoint), "inexact": reason or None}
+        words = f"The guard saved nothing, because {rescued.not_saved}. {way_back}"
+        return words, {"checkpoint": None, "not_saved": rescued.not_saved}
+    words = f"Every finished step is in {rescued.checkpoint}. To go on, pass resume_from_checkpoint=True."
+    if rescued.inexact:
+        words += f" The resumed run will not be bit-identical to an unbroken one, because {rescued.inexact}."
+    return words, {"checkpoint": str(rescued.checkpoint), "inexact": rescued.inexact or None}

@@ -1,4 +1,4 @@
-"""Where upstream's own code writes a whole model, the proof goes by hashes. Its verdicts must be the same."""
+"""The proof of a whole model, against faults of the disk."""
 
 import os
 import subprocess
@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 import kit
 from kit.faults import trained
-from robust_trainer.checkpoints import comparison
 
 FILE = Path("final/model.safetensors")
 UP, GATE = (f"model.layers.1.mlp.{each}_proj.weight" for each in ("up", "gate"))
@@ -31,37 +30,20 @@ def rewrite(edit):
     save_file(tensors | edit(tensors), FILE, {"format": "pt"})
 
 
-@pytest.fixture
-def compared(monkeypatch):
-    """The shapes of the tensors that were compared value by value."""
-    shapes, equal = [], comparison.equal
-    monkeypatch.setattr(comparison, "equal", lambda saved, live: shapes.append(saved.shape) or equal(saved, live))
-    return shapes
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("is_tied", [False, True])
-def test_an_intact_model_needs_no_comparison(compared, monkeypatch, dtype, is_tied):
-    monkeypatch.setattr("robust_trainer.checkpoints.fingerprints.MOST_RESIDENT", 2000)
+def test_an_intact_model_is_proved(dtype, is_tied):
     assert verdicts_after(lambda: None, kit.causal_lm(tie_word_embeddings=is_tied).to(dtype)) == []
-    assert compared == []
 
 
-def test_a_model_in_several_files_needs_no_comparison(compared):
+def test_a_model_in_several_files_is_proved():
     model = kit.causal_lm()
     model.save_pretrained = partial(model.save_pretrained, max_shard_size="6KB")
-    assert verdicts_after(lambda: None, model) == [] and compared == []
+    assert verdicts_after(lambda: None, model) == []
     assert len([*FILE.parent.glob("*.safetensors")]) > 2
 
 
-def test_nothing_is_hashed_beside_a_writer_of_the_scripts_own(compared):
-    model = kit.causal_lm()
-    original = model.save_pretrained
-    model.save_pretrained = lambda *args, **kwargs: original(*args, **kwargs)
-    assert verdicts_after(lambda: None, model) == [] and len(compared) == len(load_file(FILE))
-
-
-def test_hashing_leaves_the_storage_of_the_weights_resizable():
+def test_the_proof_leaves_the_storage_of_the_weights_resizable():
     model = kit.causal_lm()
     assert verdicts_after(lambda: None, model) == []
     assert all(each.untyped_storage().resizable() for each in model.parameters())
@@ -85,10 +67,9 @@ def is_last(tensor):
 
 
 @pytest.mark.parametrize(("edit", "altered"), EDITS.values(), ids=EDITS)
-def test_only_a_tensor_that_differs_is_compared(compared, edit, altered):
+def test_a_tensor_that_differs_is_named(edit, altered):
     found = verdicts_after(lambda: rewrite(edit))
     assert [sorted(each.details["altered"]) for each in found] == [altered] * bool(altered)
-    assert len(compared) == (len(altered) or 1)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,120 @@
+"""The guard's own file in a checkpoint. Stock ignores it, and a checkpoint without it resumes with a clean state."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..curves.divergence import Detector
+from ..curves.rollouts import RolloutHealth
+from ..files import replacing, with_retry
+from ..upstream import layout
+
+STATE_FILE = "robust_trainer_state.json"
+STATE_FORMAT = 1
+# The checks whose states have fields of their own in this format.
+MOVEMENT = "The check that the weights move"
+ROLLOUTS = "The check of the rollouts"
+
+
+class Digest(NamedTuple):
+    """A file's XXH3 hash, its size, and its time in nanoseconds."""
+
+    xxh3: str
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, file: Path, known: Digest | None = None) -> Digest:
+        """Hashes a file, unless its size and its time are still those of the `known` digest."""
+        import xxhash  # not at the top: `run` imports no library before the script does
+
+        stat = file.stat()
+        if known is not None and (known.size, known.modified) == (stat.st_size, stat.st_mtime_ns):
+            return known
+        algorithm: Any = xxhash.xxh3_64
+        with file.open("rb") as stream:
+            xxh3 = hashlib.file_digest(stream, algorithm).hexdigest()
+        return cls(xxh3=xxh3, size=stat.st_size, modified=stat.st_mtime_ns)
+
+
+@dataclass
+class SavedState:
+    """The guard's state at a checkpoint. docs/checkpoints.md describes each field."""
+
+    run: str = ""
+    step: int = 0
+    skipped_steps: int = 0
+    consecutive_skips: int = 0
+    rollbacks: int = 0
+    weights_finite: bool = True
+    progress_judged: bool = False
+    best_non_finite_share: float = 0.0
+    detector: dict[str, Any] | None = None
+    rollouts: dict[str, Any] | None = None
+    checks: dict[str, Any] | None = None
+    rank_checks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    optimizer_finite: bool = True
+    failing: str = ""
+    own_loader: bool = False
+    all_ranks: bool = True
+    files: dict[str, Digest] = field(default_factory=dict)
+    saved_at: float = 0.0
+    rescue: bool = False
+    pending: list[str] = field(default_factory=list)
+    inexact: str = ""
+    severity: dict[str, str] = field(default_factory=dict)
+    strict: bool = False
+
+    def check_states(self, rank: int = 0) -> dict[str, Any]:
+        """The states of a rank's checks, by their names."""
+        states: dict[str, Any] = {MOVEMENT: self.progress_judged}
+        if self.rollouts:
+            states[ROLLOUTS] = self.rollouts
+        return states | (self.checks or {}) | self.rank_checks.get(str(rank), {})
+
+    def with_check_states(self, states: dict[str, Any]) -> SavedState:
+        others = {name: state for name, state in states.items() if name not in (MOVEMENT, ROLLOUTS)}
+        return replace(self, progress_judged=states.get(MOVEMENT, False), rollouts=states.get(ROLLOUTS), checks=others)
+
+    def write(self, checkpoint: Path) -> None:
+        """Replaces the file in one move. The draft lies outside the checkpoint, which an upload may be reading."""
+        before = checkpoint.stat()
+        with replacing(checkpoint / STATE_FILE, drafts=checkpoint.resolve().parent) as draft:
+            draft.write_text(json.dumps({"format_version": STATE_FORMAT, **asdict(self)}))
+        with suppress(OSError):  # a stock trainer rotates by the folder's time
+            os.utime(checkpoint, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> SavedState:
+        """The state in a checkpoint; a clean one if there is no file.
+
+        Raises `OSError` if the file cannot be read, and `ValueError` if this release cannot use it.
+        """
+        try:
+            stored = with_retry(lambda: layout.read_json(checkpoint / STATE_FILE))
+        except (FileNotFoundError, NotADirectoryError):
+            return cls()
+        if not isinstance(stored, dict) or stored.get("format_version") != STATE_FORMAT:
+            raise ValueError(f"{STATE_FILE} is not in format {STATE_FORMAT}; if a newer release wrote it, upgrade")
+        state = cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+        for name, default in asdict(cls()).items():
+            value = getattr(state, name)
+            expected = dict | None if default is None else int | float if type(default) is float else type(default)
+            if not isinstance(value, expected) or (isinstance(value, int | float) and not 0 <= value < 2**63):
+                raise ValueError(f"{name} in {STATE_FILE} has the wrong type or range")
+        try:
+            state.files = {name: Digest(*each) for name, each in state.files.items() if layout.is_known(name)}
+            state.rank_checks = {rank: dict(each) for rank, each in state.rank_checks.items()}
+            if state.detector:
+                Detector(judge_loss=True).restore(state.detector)
+            if state.rollouts:
+                RolloutHealth().restore(state.rollouts)
+        except (LookupError, TypeError, AttributeError, OverflowError) as error:
+            raise ValueError(f"{STATE_FILE} is damaged ({error!r})") from None
+        return state

@@ -1,0 +1,1 @@
+"""One call of `train()`, from top to bottom."""

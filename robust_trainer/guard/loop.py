@@ -1,0 +1,383 @@
+"""One pass through upstream's training loop, in the order in which things happen.
+
+`Loop` covers upstream's set-up, and how the loop ends. `Training` begins when the model is wrapped and the checkpoint
+is loaded, and has a method for each place in the loop at which the guard acts.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.trainer_utils import TrainOutput
+
+from ..checkpoints import last_step, resume, weights
+from ..checkpoints.last_step import LastStep
+from ..checkpoints.manager import CheckpointManager
+from ..checkpoints.rescue import Rescue
+from ..checks.base import Resumed
+from ..checks.data.steps import asks_for_steps
+from ..context import Context
+from ..hardware import nan_safe
+from ..incidents import KNOWN_CODES, Incident, TrainingFault, check_skipped, finding
+from ..monitor import endings
+from ..monitor.run_monitor import RunMonitor
+from ..monitor.signals import Interrupt
+from ..step import messages
+from ..step.feed import Feed, NoSteps
+from ..step.metrics import SKIPPED_STEPS, Meter
+from ..step.rewards import Rewards, RolloutCounter
+from ..step.stepper import Result, Stepper
+from ..upstream import authors, engines, saving, training_loop
+from ..upstream.calls import Argument
+from ..upstream.kinds import Trainer
+from ..upstream.nan_filter import NanFilter
+from ..upstream.seams import Seam, Seams
+from .logs import Logs
+from .stop import Stop
+
+
+def unguarded(trainer: Trainer, reason: str) -> Incident:
+    """Says that not a check but the whole guard has stepped aside."""
+    message = f"{type(trainer).__name__} is unguarded, because {reason}. Non-finite steps can reach its weights."
+    return finding("check_skipped", message, severity="warning", check="guard", reason=reason)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopCall:
+    """What upstream's loop was called with."""
+
+    origin: resume.Origin
+    trial: Any
+    ignored_keys: Any
+
+
+class Loop:
+    """Attaches the guard, calls upstream's loop, and detaches it. `training` is `None` until its set-up is over."""
+
+    def __init__(self, context: Context, rewards: Rewards, monitor: RunMonitor, call: LoopCall) -> None:
+        self.training: Training | None = None
+        self._context = context
+        self._rewards = rewards
+        self._monitor = monitor
+        self._call = call
+        self._seams = Seams(context.trainer)
+        self._feed = Feed(context, resumed=call.origin.checkpoint is not None)
+        self._rate_asked: float | None = None
+        self._rate_loaded: float | None = None
+
+    def run(self, upstream_loop: Callable[[], TrainOutput]) -> TrainOutput:
+        context = self._context
+        self._monitor.begin_loop()
+        context.checks.call_once("before_wrapping")
+        with self._seams as seams:
+            seams.around(Seam.LOADER, self._feed.loader)
+            seams.around(Seam.LOAD_OPTIMIZER, self._load_optimizer)
+            seams.around(Seam.CALLBACKS, self._callbacks)
+            seams.around(Seam.ON_TRAIN_BEGIN, self._begin)
+            if _sums_nan_safely(context):
+                nan_safe.attach(seams)
+            try:
+                output = upstream_loop()
+                context.checks.exchange()
+            except NoSteps:
+                context.trainer.is_in_train = False
+                return TrainOutput(global_step=0, training_loss=0.0, metrics={"train_loss": 0.0, SKIPPED_STEPS: 0})
+            except BaseException as error:
+                self._after_error(error)
+                raise
+        context.progress.phase = "set-up"
+        return self.training.after_loop(output) if self.training else output
+
+    def _load_optimizer(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self._context.trainer
+        asked = saving.base_rate(trainer)
+        result = saving.load_optimizer(trainer, partial(call, *args, **kwargs))
+        self._rate_asked = asked
+        self._rate_loaded = saving.base_rate(trainer)
+        return result
+
+    def _callbacks(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.training:
+            self.training.nan_filter.resume()
+        with self._context.progress.doing("callbacks"):
+            return call(*args, **kwargs)
+
+    def _begin(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Callbacks get their turn first, so that a signal handler which they install never sees one of ours."""
+        context, origin = self._context, self._call.origin
+        context.trainer.control = call(*args, **kwargs)
+        resumed = None
+        if origin.checkpoint is not None:
+            resumed = Resumed(
+                checkpoint=origin.checkpoint,
+                rate_asked=self._rate_asked,
+                rate_loaded=self._rate_loaded,
+                inexact=origin.state.inexact,
+            )
+        self.training = Training(context, self._seams, self._feed, self._rewards, self._monitor, self._call)
+        self.training.begin(resumed)
+        return context.trainer.control
+
+    def _after_error(self, error: BaseException) -> None:
+        if self.training:
+            self.training.after_error(error)
+        elif endings.is_crash(error):
+            with suppress(Exception):  # nothing may take the place of `error`
+                self._monitor.crash = endings.crashed(self._context, error, endings.NOT_BEGUN)
+
+
+class Training:
+    """The guard's part in the loop, from the first step to the last."""
+
+    def __init__(
+        self, context: Context, seams: Seams, feed: Feed, rewards: Rewards, monitor: RunMonitor, call: LoopCall
+    ) -> None:
+        trainer = context.trainer
+        self._context = context
+        self._seams = seams
+        self._feed = feed
+        self._call = call
+        self.signals = monitor.signals
+        self.nan_filter = NanFilter(trainer)
+
+        meter = Meter(trainer.args.logging_nan_inf_filter, trainer.state.log_history)
+        rollouts = RolloutCounter(context, meter, seams.enter_context(rewards.collected()))
+        self.stepper = Stepper(context, meter, rollouts, signalled=self.has_signal)
+        self._logs = Logs(context, monitor, self.stepper, meter)
+        self._last_step = LastStep(context, self.stepper.recorder)
+        folder = saving.run_dir(trainer, call.trial)
+        self.checkpoints = CheckpointManager(context, self.stepper, self._last_step, folder, call.origin)
+        self.stop = Stop(context, monitor, Rescue(context, self.checkpoints, self.stepper, self._last_step, call.trial))
+
+        self._has_seen_model = False
+        self._has_had_batch = False
+        self._is_evaluating = False  # as the schedule has asked, so that all ranks are
+        self._takes_no_step = False
+
+    def begin(self, resumed: Resumed | None) -> None:
+        context, seams, origin = self._context, self._seams, self._call.origin
+        trainer = context.trainer
+        upstream_step_end = seams.current(Seam.STEP_END)
+        context.progress.first_step = context.progress.slow_until = context.steps_done
+        seams.around(Seam.WINDOW, self._window)
+        seams.around(Seam.MICRO_BATCH, self._micro_batch)
+        self.nan_filter.attach(seams)
+        self.stepper.attach(seams)
+        seams.around(Seam.ON_STEP_END, self._on_step_end)
+        seams.around(Seam.STEP_END, self._step_end)
+        seams.around(Seam.EVALUATE, self._evaluate)
+        self._logs.attach(seams, before_final_log=self._finish)
+        self.checkpoints.attach(seams)
+
+        known_codes = set().union(*context.ranks.gather(KNOWN_CODES))
+        if problem := context.unknown_codes(known_codes):
+            raise ValueError(problem)
+        context.checks.start(seams, resumed, origin.state.check_states(context.ranks.rank))
+        if context.progress.loops == 1:
+            resume.note_earlier_attempt(context, self.checkpoints.folder, origin)
+        if not context.ranks.any(authors.has_callback(trainer, "on_epoch_begin", "on_step_begin")):
+            self._see_model()
+        if resumed and origin.state.pending:
+            self._make_up(resumed.checkpoint, origin.state.pending, upstream_step_end)
+        if resumed and context.steps_done >= trainer.state.max_steps:
+            self._takes_no_step = trainer.control.should_training_stop = True
+            message = f"{resumed.checkpoint} had already finished its run, so no step was taken."
+            context.journal.record(finding("already_finished", message, step=context.steps_done))
+
+    def blow_up(self) -> int | None:
+        return self.stepper.detector.blow_up()
+
+    def has_signal(self) -> bool:
+        return self.signals.received is not None
+
+    def all_ranks_know_of_signal(self) -> None:
+        self.stop.all_ranks_know()
+
+    def before_evaluation_batch(self) -> None:
+        if self._is_evaluating:
+            self.stop.boundary()
+
+    def after_loop(self, output: TrainOutput) -> TrainOutput:
+        self.stop.after_loop()
+        return self._logs.with_true_loss(output)
+
+    def after_error(self, error: BaseException) -> None:
+        self.nan_filter.resume()
+        if isinstance(error, TrainingFault):
+            self.stop.after_fault(error)
+            with suppress(Exception):
+                self._context.trainer.log({})  # no later log will bring the trackers the count of errors
+            return
+        if endings.is_crash(error):
+            self.stop.after_exception(error)
+        # A step that breaks may be the first sign of ruined weights, and then speaks for no checkpoint.
+        has_broken_in_step = isinstance(error, Exception) and bool(self.stepper.recorder.batches)
+        if self._context.ranks.world == 1 and not has_broken_in_step:
+            with suppress(Exception):
+                self.checkpoints.close()
+
+    def _see_model(self) -> None:
+        """Looks at the model as the first step will find it, once no callback can edit it before that step."""
+        if not self._has_seen_model:
+            self._has_seen_model = True
+            if asks_for_steps(self._context.trainer.args):
+                self._context.checks.call_once("before_training")
+            weights.take_baseline(self._context)
+
+    def _make_up(self, checkpoint: Path, pending: list[str], upstream_step_end: Callable[..., Any]) -> None:
+        """Evaluates and saves as the run would have at the rescued step, had it not been ended."""
+        trainer = self._context.trainer
+        arguments = training_loop.step_end_arguments(trainer, self._call.trial, self._call.ignored_keys)
+        step_end = partial(upstream_step_end, *arguments)
+        self._see_model()
+        with self._last_step.making_up(self._seams, checkpoint):
+            trainer.control.should_evaluate = last_step.EVALUATION in pending and trainer.args.eval_strategy != "no"
+            trainer.control.should_save = last_step.SAVE in pending and trainer.args.save_strategy != "no"
+            if trainer.control.should_evaluate or trainer.control.should_save:
+                self._log_evaluate_save(step_end, None, all_ranks_save=True)
+            if last_step.EPOCH_END in pending:
+                trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+                self._log_evaluate_save(step_end, None, all_ranks_save=saving.is_due(trainer, after_step=False))
+        self._takes_no_step = trainer.control.should_training_stop  # the evaluation may have stopped the run early
+
+    def _window(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        """Fetches the micro-batches of a step."""
+        if self._takes_no_step:
+            return [], None
+        context = self._context
+        if self._feed.opens_pass(args, kwargs):  # a resume restores the generators here, and else after the fetch
+            self._last_step.note_next_step()
+        try:
+            with context.progress.doing("data loading"), self.signals.interruptible(context.ranks.world == 1):
+                batches, num_items = self._feed.window(call, *args, **kwargs)
+        except Interrupt:
+            self.stop.now()
+        except Exception:
+            if context.ranks.world == 1:  # a check may know why the collator failed
+                self._see_model()
+            raise
+        if batches:
+            self._last_step.note_next_step()
+        self.stepper.recorder.begin_window(batches)
+        return batches, num_items
+
+    def _micro_batch(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The forward and the backward pass."""
+        context, progress = self._context, self._context.progress
+        is_called_by_loop = progress.phase == "training loop"
+        if is_called_by_loop:
+            self.stop.boundary()
+        progress.batch = Argument.INPUTS.of(args, kwargs)
+        progress.batches += 1
+        if not self._has_had_batch:
+            self._has_had_batch = True
+            self._before_first_batch(Argument.MODEL.of(args, kwargs))
+        context.checks.call("on_batch", context.steps_done + 1, progress.batch)
+        if context.ranks.world > 1 and "malformed_row" in context.journal.history.warnings:
+            self._feed.meet_before_batch(begun=len(self.stepper.recorder.batches))
+        with progress.doing("forward pass"):
+            loss = self.stepper.micro_batch(call, args, kwargs)
+        progress.batch = None
+        if is_called_by_loop:
+            self.nan_filter.pause()
+        return loss
+
+    def _before_first_batch(self, model: torch.nn.Module) -> None:
+        context = self._context
+        self._see_model()
+        context.memory.release()
+        if _sums_nan_safely(context) and (obstacle := nan_safe.complete(model)):
+            context.journal.record(check_skipped(engines.NAN_SAFE, obstacle))
+
+    def _on_step_end(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The update is done, and the callbacks hear of it."""
+        self._context.progress.phase = "training loop"
+        self._last_step.note_update()
+        self.stop.note_update()
+        passed_on = self.signals.passed_on
+        control = call(*args, **kwargs)
+        if passed_on and not control.should_training_stop and not self.signals.received:
+            self.signals.accept(passed_on)  # the script's handler has left the ending to the one before it
+        return control
+
+    def _step_end(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Comes after each step and each epoch. All ranks meet here."""
+        context, result = self._context, self.stepper.end_step()
+        self._feed.note_control()
+        if self._takes_no_step:
+            return
+        if context.steps_done > context.progress.first_step and not self.stepper.has_stepped:
+            context.journal.record(unguarded(context.trainer, "its loop takes steps that the guard does not see"))
+        if result is None:
+            self._last_step.note_epoch_end()
+        elif result.is_signalled:
+            self.stop.all_ranks_know()
+        self._logs.correct(Argument.RUNNING_LOSS.of(args, kwargs))
+        is_due = saving.is_due(context.trainer, after_step=result is not None)
+        self._log_evaluate_save(partial(call, *args, **kwargs), result, all_ranks_save=is_due)
+        self._last_step.note_settled()
+        self.stop.boundary(after_step=True)
+
+    def _log_evaluate_save(self, upstream: Callable[[], Any], result: Result | None, all_ranks_save: bool) -> None:
+        context, checkpoints = self._context, self.checkpoints
+        with context.progress.doing("logging"), self._logs.closing_window():
+            ranks_meet = checkpoints.ranks_meet(all_ranks_save)
+            faults = []
+            if (ranks_meet or (result and result.needs_scan)) and (bad_weights := weights.scan_together(context)):
+                faults.append(self.stepper.as_fault(bad_weights))
+            if result and result.fault:
+                faults.append(result.fault)
+
+            if faults:  # a fault is logged before it can end the run, and answered before an evaluation or a save
+                training_loop.only_log(context.trainer, upstream)
+            for fault in faults:
+                if checkpoints.rollback.answer(fault):
+                    break
+            if result and not faults:
+                checkpoints.after_step(result.step)
+            if result:
+                context.checks.call("on_step", result.step.step, result.step)
+
+            control = context.trainer.control
+            if context.ranks.world > 1 and (control.should_save or control.should_evaluate):
+                context.progress.slow_until = context.steps_done
+            upstream()
+            if ranks_meet:
+                checkpoints.share()
+
+    def _evaluate(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """An evaluation that the loop has asked for. The machine may go before it ends, so a signal does not wait."""
+        if self._context.progress.phase != "logging":  # `eval_on_start`, or a callback's own call
+            return call(*args, **kwargs)
+        self._last_step.note_evaluation()
+        self.stop.boundary()
+        self._is_evaluating = True
+        try:
+            with self._context.progress.doing("evaluation"):
+                return call(*args, **kwargs)
+        finally:
+            self._is_evaluating = False
+
+    def _finish(self) -> None:
+        """The verdicts on the whole run, before its last log."""
+        context, stepper = self._context, self.stepper
+        done, skipped = context.steps_done, stepper.skips.total
+        context.progress.is_over = True
+        self._see_model()
+        self.checkpoints.scan()
+        if stepper.has_stepped and (diverged := stepper.detector.cut_short()):
+            self.checkpoints.rollback.answer(stepper.as_fault(diverged))
+        self.checkpoints.close(has_finished=training_loop.has_finished(context.trainer))
+        if done and skipped and not stepper.applied and (skipped >= done or not context.progress.first_step):
+            context.journal.record(messages.skip_limit(done, skipped, whole_run=True))
+        context.checks.post(self._feed.finish(), done)
+        context.checks.call("on_end", done)
+        context.checks.exchange()
+
+
+def _sums_nan_safely(context: Context) -> bool:
+    return context.config.nan_safe_allreduce and context.ranks.world > 1 and context.allows(engines.NAN_SAFE)

@@ -1,0 +1,130 @@
+"""Ends a loop for a signal or an exception: the ranks agree, the last finished step is saved, and the run says so.
+
+A launcher grants 5 to 30 seconds, and a step can be longer. So a signal is acted on at the next *boundary*: before a
+micro-batch, before a batch of an evaluation, or after a step.
+"""
+
+import time
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+from ..checkpoints.rescue import Rescue, Rescued
+from ..context import Context
+from ..incidents import TrainingFault
+from ..monitor import endings
+from ..monitor.run_monitor import RunMonitor
+from ..step.split import is_out_of_memory
+from ..upstream import meeting
+
+_LEAST_PATIENCE = 1.0  # seconds
+_PATIENT_BOUNDARIES = 2
+
+
+class Stop:
+    """Decides when and how one loop ends early.
+
+    A healthy step pays nothing for this. A rank that has a signal looks for the others through torch's key-value store,
+    which unlike a collective call cannot hang. If they have no signal, they hear of it in the step's own all-reduce.
+    """
+
+    def __init__(self, context: Context, monitor: RunMonitor, rescue: Rescue) -> None:
+        self._context = context
+        self._monitor = monitor
+        self._signals = monitor.signals
+        self._rescue = rescue
+        self._all_know = False  # of a signal
+        self._hindered_at: int | None = None  # the step at which a rescue had to be put off
+        self._boundaries = 0  # since the last update
+        self._last_boundary_at = time.monotonic()
+        self._meetings = 0
+        monitor.rescued = Rescued(not_saved=context.why_no_rescue() or "no step had been finished")
+        self._signals.take()
+
+    def note_update(self) -> None:
+        """From now on there is work to save, so a signal must wait."""
+        self._boundaries = 0
+        if not self._signals.defers and not self._context.why_no_rescue():
+            self._monitor.rescued = Rescued(not_saved="a second Ctrl-C ended it at once")
+            self._signals.defers = True
+
+    def all_ranks_know(self) -> None:
+        """A collective call has shown that some rank has a signal."""
+        self._all_know = True
+
+    def boundary(self, after_step: bool = False) -> None:
+        """Saves the last finished step and ends the run, if a signal has come and this is a place to do so."""
+        now = time.monotonic()
+        stretch = now - self._last_boundary_at
+        self._last_boundary_at = now
+        self._boundaries += 1
+        if self._hindered_at is not None:
+            if after_step and self._context.steps_done > self._hindered_at:
+                self.now()
+            return
+        if not self._all_know and not (self._signals.received and self._others_come(stretch)):
+            return
+        if not self._context.ranks.any(self._rescue.is_hindered()):
+            self.now()
+        self._hindered_at = self._context.steps_done
+
+    def now(self) -> NoReturn:
+        """Saves the last finished step, and ends the run as the signal would have. Every rank must call this."""
+        ranks = self._context.ranks
+        self._context.progress.phase = "training loop"
+        number = next(filter(None, ranks.gather(self._signals.received)))
+        rescued = self._rescue.save()
+        self._monitor.interrupted(number, rescued, speaks=ranks.rank == 0)
+        self._rescue.upload(rescued)
+        with suppress(Exception):
+            ranks.any(False)  # the first rank to end makes the launcher end the others, so all must be done by then
+        self._signals.end(number)
+
+    def after_loop(self) -> None:
+        """The loop has returned. A signal that is still waiting ends the process when `train()` does."""
+        self._monitor.rescued = self._rescue.as_it_stands()
+
+    def after_fault(self, fault: TrainingFault) -> None:
+        """A malformed row, unlike the guard's other errors, says nothing against the weights, so they are saved."""
+        with suppress(Exception):
+            if fault.incident.is_a("malformed_row") and self._rescue.has_work():
+                rescued = self._save_after_exception()
+                fault.add_note(endings.outcome_of(self._context, rescued)[0])
+                self._rescue.upload(rescued)
+
+    def after_exception(self, error: BaseException) -> None:
+        """Nothing that happens here may take the place of `error`."""
+        with suppress(Exception):
+            if is_out_of_memory(error):
+                traceback.clear_frames(error.__traceback__)  # they hold the activations
+            rescued = self._monitor.rescued = self._save_after_exception()
+            if not self._signals.received:
+                self._monitor.crash = endings.crashed(self._context, error, rescued)
+            self._rescue.upload(rescued)
+
+    def _save_after_exception(self) -> Rescued:
+        """The other ranks may or may not have the exception too."""
+        context, progress = self._context, self._context.progress
+        all_come = True
+        if context.ranks.world > 1 and self._rescue.has_work() and not context.why_no_rescue():
+            all_come = meeting.all_come(self._meeting_name("exception"), [context.steps_done])
+        failed_in = progress.phase
+        progress.phase = "training loop"
+        try:
+            return self._rescue.save(failed_in, all_ranks=all_come)
+        finally:
+            progress.phase = failed_in
+
+    def _others_come(self, stretch: float) -> bool:
+        """Whether all ranks stop at this boundary. `stretch` is how long this rank has taken since the last one.
+
+        A rank that does not come within as long again has no signal, or is waiting for this one in a collective call.
+        """
+        if self._context.ranks.world == 1:
+            return True
+        self._meetings += 1
+        patience = max(stretch, _LEAST_PATIENCE) if self._meetings <= _PATIENT_BOUNDARIES else 0
+        return meeting.all_come(self._meeting_name("signal"), [self._context.steps_done, self._boundaries], patience)
+
+    def _meeting_name(self, cause: str) -> str:
+        return f"robust_trainer/{self._context.journal.history.attempt}/{self._context.progress.loops}/{cause}"

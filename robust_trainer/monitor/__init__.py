@@ -1,0 +1,1 @@
+"""What watches a run from outside its steps: signals, stalls and the status file."""

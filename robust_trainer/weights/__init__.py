@@ -1,0 +1,1 @@
+"""What can be learnt from weights, live or in a file."""
