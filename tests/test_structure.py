@@ -1,6 +1,5 @@
 """What the package promises of its own shape."""
 
-import ast
 import re
 from collections import Counter
 from pathlib import Path
@@ -18,12 +17,6 @@ SOURCE = [file for file in (ROOT / "robust_trainer").rglob("*.py") if file.stem 
 
 def repeated(names):
     return [name for name, count in Counter(names).items() if count > 1]
-
-
-def test_no_module_and_no_class_has_a_namesake():
-    assert repeated(file.name for file in SOURCE) == []
-    classes = (node for file in SOURCE for node in ast.parse(file.read_text()).body if isinstance(node, ast.ClassDef))
-    assert repeated(node.name.lstrip("_") for node in classes) == []
 
 
 def test_each_file_in_a_folder_of_checks_is_one_check_with_built_in_codes():

@@ -72,7 +72,7 @@ class Simulation:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.clock = count(1)
-        self.ours, self.stocks = {}, {}
+        self.ours, self.stocks, self.once_best = {}, {}, []
 
     def launch(self, number):
         draw = self.random
@@ -97,6 +97,7 @@ class Simulation:
     def scheduled_save(self, limit, is_best, has_finished=False):
         draw = self.random
         new = self.write(failing="diverged" if draw.random() < 0.2 else "")
+        self.once_best += [new] * is_best
         best = self.step if is_best else self.attempt.best
         self.attempt = replace(self.attempt, limit=limit, best=best, has_finished=has_finished)
         self.stocks.pop(self.step, None)
@@ -135,7 +136,8 @@ class Simulation:
         reached = max((e.step for e in before if e.is_good and e.step in self.attempt.own), default=0)
         for lost in (each for each in before if each.step not in self.ours):
             assert lost.step not in (self.attempt.best, reached)
-            assert self.stocks.get(lost.step) != lost, "stock keeps it"
+            if self.stocks.get(lost.step) == lost:  # an earlier attempt's best, which a higher limit has left room for
+                assert lost in self.once_best and has_later_good(lost)
             is_passed = lost.step < reached or self.attempt.has_finished
             assert not lost.is_good or is_passed or has_later_good(lost)
 
