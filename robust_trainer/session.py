@@ -56,7 +56,8 @@ class Session:
         # `train()` refuses these whatever the severities are.
         problems = filter(None, (rollback.why_impossible(context), context.unknown_codes(KNOWN_CODES)))
         refusals = [finding("setting_ineffective", problem, severity="error") for problem in problems]
-        return refusals + [incident for each in found if (incident := graded(each, context.config)) is not None]
+        reported = filter(None, (graded(each, context.config) for each in found))
+        return refusals + [context.journal.shareable(each) for each in reported]
 
     def train(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         context, trainer = self._context, self._trainer

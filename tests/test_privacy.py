@@ -205,10 +205,6 @@ def broken(*values):
     return pytest.param(*values, marks=pytest.mark.breaks_a_check)
 
 
-def pending(*values):
-    return pytest.param(*values, marks=pytest.mark.skip(reason="this route does not call Journal.shareable yet"))
-
-
 SWEEP = [
     (skipped_step, train, "step_skipped"),
     (skipped_step_that_raises, train, "step_skipped"),
@@ -225,9 +221,9 @@ SWEEP = [
     broken(own_state_that_raises_under_strict, train, "check_skipped"),
     (file_that_a_row_names, train, "check_skipped"),
     broken(replay_that_raises, train, "check_skipped"),
-    pending(crash, train, "run_crashed"),
-    pending(dropped_turns, check, "template_drops_content"),
-    pending(loss_that_raises, check, "rehearsal_failed"),
+    (crash, train, "run_crashed"),
+    (dropped_turns, check, "template_drops_content"),
+    (loss_that_raises, check, "rehearsal_failed"),
     (dropped_turns, run_check, "template_drops_content"),
     (collator_that_raises, run_check, "check_skipped"),
     (loss_that_raises, run_check, "rehearsal_failed"),

@@ -20,6 +20,7 @@ from ..data.expectations import is_stream
 from ..data.sample import spread
 from ..data.untouched import collating
 from ..incidents import exception_line
+from ..randomness import can_restore_generator
 from ..ranks import Ranks
 from ..step.stepper import Stepper
 from ..upstream import engines, layout, meeting, rl, saving, training_loop
@@ -217,6 +218,8 @@ def _why_inexact(trainer: Trainer) -> str:
         return "this step is in the middle of a rollout, whose completions are generated anew"
     if training_loop.is_past_first_pass(trainer):
         return "the stream is past its first pass, where upstream loses its position"
+    if not can_restore_generator(trainer.args.device):
+        return "this device's random state cannot be set back to the end of the step"
     epoch = float(trainer.state.epoch or 0)
     if epoch > 1 and not epoch.is_integer() and not RESUMES_IN_OWN_ORDER and not is_rl(trainer):
         return "transformers 4 finishes this epoch in the order of the first"
