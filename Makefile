@@ -4,13 +4,13 @@ export WANDB_MODE = offline
 
 .PHONY: demo test test-slow test-old test-middle test-unsloth lint
 
-SHORT_SUITE = tests/stacks tests/upstream tests/test_as_stock.py tests/checks/test_preparation.py \
-	tests/checks/test_rows.py tests/checks/test_other_trainers.py tests/checkpoints/test_rollback.py \
-	tests/step/test_feed.py tests/step/test_logs.py tests/step/test_cost.py
+SHORT_SUITE = tests/stacks tests/upstream tests/test_as_stock.py tests/checks/data/test_preparation.py \
+	tests/checks/data/test_rows.py tests/checks/data/test_other_trainers.py tests/checkpoints/test_rollback.py \
+	tests/step/test_feed.py tests/guard/test_logs.py tests/step/test_cost.py
 
-QUICK = tests/step tests/curves tests/data tests/report tests/upstream tests/checkpoints/test_checkpoints.py \
-	tests/checkpoints/test_rollback.py tests/checks/test_own_checks.py tests/checks/test_rows.py tests/test_as_stock.py \
-	tests/test_config.py tests/test_docs.py tests/test_formats.py tests/test_journal.py tests/test_structure.py
+QUICK = tests/step tests/curves tests/data tests/report tests/upstream tests/checkpoints/test_save.py \
+	tests/checkpoints/test_rollback.py tests/checks/test_own_checks.py tests/checks/data/test_rows.py tests/test_as_stock.py \
+	tests/test_config.py tests/test_docs.py tests/test_formats.py tests/guard/test_journal.py tests/test_structure.py
 
 demo: .venv/.base
 	.venv/bin/python examples/demo

@@ -18,7 +18,7 @@ import kit
 from benchmarks.packing_audit import peak_memory, quickest
 from kit.heads import bert, pairs, preferring, t5
 from robust_trainer.checks.surveys import Surveyor
-from robust_trainer.mixin import preview
+from robust_trainer.guard.mixin import preview
 
 LENGTH = 64
 

@@ -28,9 +28,9 @@ from peft import LoraConfig, get_peft_model
 import kit
 from kit import real
 from kit.faults import trained
-from robust_trainer.checkpoints.witness import Witness
 from robust_trainer.checks.runner import Runner
-from robust_trainer.upstream.seams import Seams
+from robust_trainer.upstream.transformers.seams import Seams
+from robust_trainer.weights.save_observer import Witness
 
 CODES = {
     "adapter_misconfigured",

@@ -4,7 +4,7 @@ import random
 
 from robust_trainer.checks.data.conservation import checksums, is_conserved
 from robust_trainer.checks.surveys import Survey, read_share
-from robust_trainer.upstream.preparing import Preparation
+from robust_trainer.upstream.trl.preparing import Preparation
 
 PAD, EOS = 0, 2
 FORMATS = ["seq_lengths", "position_ids", "attention_mask"]

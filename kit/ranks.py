@@ -19,7 +19,7 @@ from torch.distributed.fsdp import FSDPModule, FullStateDictConfig, FullySharded
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import kit
-from robust_trainer.upstream.tensors import local
+from robust_trainer.upstream.torch.tensors import local
 from robust_trainer.upstream.versions import TRANSFORMERS_5
 
 ZERO = ["zero0", "zero1", "zero2", "zero3"]

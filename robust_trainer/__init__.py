@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
     from .checks.base import Check, Run, Step
     from .data.packing import audit_packing
-    from .mixin import GuardMixin
+    from .guard.mixin import GuardMixin
     from .trainers import DPOTrainer as DPOTrainer
     from .trainers import GRPOTrainer, RLOOTrainer, SFTTrainer, Trainer
     from .trainers import KTOTrainer as KTOTrainer
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from .trainers import Seq2SeqTrainer as Seq2SeqTrainer
     from .upstream.contract import UnsupportedRelease
 
-_OWN = {"GuardMixin": ".mixin", "UnsupportedRelease": ".upstream.contract", "audit_packing": ".data.packing"}
+_OWN = {"GuardMixin": ".guard.mixin", "UnsupportedRelease": ".upstream.contract", "audit_packing": ".data.packing"}
 _OWN |= dict.fromkeys(("Check", "Run", "Step"), ".checks.base")
 _SUBMODULES = {module.name for module in pkgutil.iter_modules(__path__)}  # upstream has a `data` and a `cli` too
 

@@ -1,5 +1,6 @@
 """What a guard reports. Every part of the package shares this vocabulary, so it imports no torch."""
 
+import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -91,6 +92,8 @@ INCIDENTS_FILE = "incidents.jsonl"
 INCIDENTS_FORMAT = 1
 _LONGEST_REASON = 300
 _LONGEST_TRACEBACK = 4000
+_LONGEST_EXCEPTION = 600
+_LONGEST_CRASH_TRACEBACK = 20_000
 
 # Stock raises ValueError for these mistakes, and scripts may catch it.
 _VALUE_ERRORS: tuple[Code, ...] = ("no_training_steps", "no_supervised_tokens", "malformed_row", "checkpoint_unusable")
@@ -251,3 +254,21 @@ def shorten(text: str, limit: int = 160) -> str:
 def quoted(text: str, limit: int = 160) -> str:
     """A user's text, fit for one line of a message. Where a tracker is on, `privacy.without_data` leaves it out."""
     return f'"{shorten(printable(text), limit)}"'
+
+
+def as_json(value: Any) -> Any:
+    """`value` in the types of strict JSON, which has no NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # tensors and NumPy's values
+    if isinstance(value, dict):
+        return {str(key): as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(each) for each in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(float(value))
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def exception_words(error: BaseException) -> tuple[str, str]:
+    """One line, and the traceback."""
+    line = shorten(printable("".join(traceback.format_exception_only(error)).strip()), _LONGEST_EXCEPTION)
+    return line, "".join(traceback.format_exception(error))[-_LONGEST_CRASH_TRACEBACK:]

@@ -11,15 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
-from .mixin import GuardMixin
+from .guard.mixin import GuardMixin
 
 if TYPE_CHECKING:
     from trl.trainer import dpo_trainer, grpo_trainer, kto_trainer, reward_trainer, rloo_trainer, sft_trainer
-
-    from .upstream import kinds
-
-    class Guarded(GuardMixin, kinds.Trainer):
-        """Any guarded trainer, as this package sees it."""
 
     class Trainer(GuardMixin, transformers.Trainer): ...
 

@@ -11,9 +11,9 @@ from torch.utils.data import SequentialSampler
 import kit
 from kit.faults import On, break_weights_at, finite, logged, poisoned, same_run, trained
 from robust_trainer import TrainingFault
-from robust_trainer.checkpoints.scan import scan
-from tests.step.test_containment import assert_step_2_changed_nothing
-from tests.survival.test_split import SGD, assert_close
+from robust_trainer.weights.scan import scan
+from tests.step.test_oom_split import SGD, assert_close
+from tests.step.test_step import assert_step_2_changed_nothing
 
 pytestmark = pytest.mark.gpu
 GPU = {"use_cpu": False}

@@ -1,7 +1,9 @@
 """What the package promises of its own shape."""
 
+import ast
 import re
 from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,57 @@ SOURCE = [file for file in (ROOT / "robust_trainer").rglob("*.py") if file.stem 
 
 def repeated(names):
     return [name for name, count in Counter(names).items() if count > 1]
+
+
+# From the bottom up. A module may import its own layer and those below it.
+LAYERS = [
+    ["incidents", "config"],
+    ["runtime"],
+    ["upstream"],
+    ["probes"],
+    ["curves", "data", "weights", "hardware"],
+    ["checks"],
+    ["guard.privacy", "guard.journal", "guard.context"],
+    ["step"],
+    ["checkpoints"],
+    ["monitor", "preflight"],
+    ["guard"],
+    ["trainers", "report"],
+    ["launch"],
+    ["cli", "__main__"],
+]
+
+
+def module_name(file):
+    return ".".join(file.relative_to(ROOT / "robust_trainer").with_suffix("").parts)
+
+
+MODULES = {module_name(file): file for file in SOURCE}
+
+
+def imports_of(module):
+    """The package's modules that this one imports, also within a function or for the type checker."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = module.split(".")[: -node.level] + (node.module.split(".") if node.module else [])
+            found |= {".".join(base), *(".".join([*base, each.name]) for each in node.names)}
+    return found & MODULES.keys()
+
+
+def layer_of(module):
+    return next(number for number, names in enumerate(LAYERS) for name in names if f"{module}.".startswith(f"{name}."))
+
+
+def test_no_module_imports_from_a_higher_layer():
+    pairs = [(module, imported) for module in MODULES for imported in imports_of(module)]
+    assert len(pairs) > len(MODULES)
+    assert [pair for pair in pairs if layer_of(pair[1]) > layer_of(pair[0])] == []
+
+
+def test_no_imports_go_round_in_a_circle():
+    TopologicalSorter({module: imports_of(module) for module in MODULES}).prepare()  # raises CycleError
+    assert imports_of("guard.loop") >= {"step.step", "guard.stop"}
 
 
 def test_each_file_in_a_folder_of_checks_is_one_check_with_built_in_codes():

@@ -14,7 +14,7 @@ from peft import PrefixTuningConfig, PromptEncoderConfig, PromptTuningConfig, ge
 import kit
 from kit.faults import On, break_weights_at, finite, history, poisoned, same_run, stream, trained
 from robust_trainer import TrainingFault
-from robust_trainer.upstream import authors
+from robust_trainer.upstream import user_code
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6}
 BEST = SAVING | {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
@@ -36,9 +36,10 @@ def as_stock(make_model=kit.causal_lm, cls=None, **settings):
 def test_a_function_is_judged_by_where_it_runs_not_by_its_name():
     upstreams = transformers.Trainer.compute_loss
     disguised = functools.wraps(upstreams)(lambda *args: upstreams(*args))
-    assert list(map(authors.is_users, (upstreams, functools.partial(upstreams), kit.make().train))) == [False] * 3
+    assert list(map(user_code.is_users, (upstreams, functools.partial(upstreams), kit.make().train))) == [False] * 3
     assert (
-        list(map(authors.is_users, (disguised, functools.partial(disguised), torch.no_grad()(disguised)))) == [True] * 3
+        list(map(user_code.is_users, (disguised, functools.partial(disguised), torch.no_grad()(disguised))))
+        == [True] * 3
     )
 
 

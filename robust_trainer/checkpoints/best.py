@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..step.metrics import FRAC_LOSS
-from ..upstream.calls import Argument
 from ..upstream.kinds import Trainer
+from ..upstream.transformers.seams import Argument
 
 
 class Best:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..context import Context
-from ..upstream import layout
+from ..guard.context import Context
+from ..upstream.transformers import layout
 from . import retention
 from .inspect import BAD_OPTIMIZER, Checkpoint, identify, inspect
 from .resume import Origin

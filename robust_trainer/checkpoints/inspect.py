@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..files import with_retry
-from ..upstream import layout
+from ..runtime.files import with_retry
+from ..upstream.transformers import layout
 from .state_file import STATE_FILE, Digest, SavedState
 
 BAD_OPTIMIZER = "its optimizer state is not finite"

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..context import Context
-from ..randomness import RandomState, undisturbed
-from ..step.recording import Recorder
-from ..upstream import authors, saving, training_loop
-from ..upstream.seams import Seam, Seams
+from ..guard.context import Context
+from ..runtime.randomness import RandomState, undisturbed
+from ..step.replay import Recorder
+from ..upstream import user_code
+from ..upstream.transformers import saving, training_loop
+from ..upstream.transformers.seams import Seam, Seams
 from ..weights.sample import WeightSample
 
 # What may be pending at a step, as the state file names it.
@@ -50,7 +51,7 @@ class LastStep:
         self._epoch_has_ended = True
         self._callbacks: list[int] | None = None
         self._has_own_code = False
-        self._has_own_step = authors.overrides(context.trainer, "training_step")
+        self._has_own_step = user_code.overrides(context.trainer, "training_step")
 
     def note_update(self) -> None:
         """The optimizer has stepped, and no callback has been told yet."""
@@ -154,5 +155,5 @@ class LastStep:
         callbacks = list(map(id, self._trainer.callback_handler.callbacks))
         if callbacks != self._callbacks:
             self._callbacks = callbacks
-            self._has_own_code = not self._context.why_no_rescue() and authors.has_code_in_loop(self._trainer)
+            self._has_own_code = not self._context.why_no_rescue() and user_code.has_code_in_loop(self._trainer)
         return self._has_own_code

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from ..checks.base import Step
-from ..context import Context
 from ..curves import explosion
+from ..guard.context import Context
 from ..incidents import Incident
+from ..step import weight_scans
 from ..step.decision import Skips
-from ..step.stepper import Stepper
-from ..upstream import layout, saving
+from ..step.step import Stepper
 from ..upstream.kinds import is_rl
-from ..upstream.seams import Seam, Seams
-from . import verify, weights
+from ..upstream.transformers import layout, saving
+from ..upstream.transformers.seams import Seam, Seams
+from ..weights.save_observer import Witness
+from . import verify
 from .best import Best
 from .history import CheckpointHistory
 from .inspect import BAD_OPTIMIZER
@@ -26,7 +28,6 @@ from .resume import Origin, unusable
 from .rollback import Rollback
 from .save import Save, discard_previous
 from .state_file import SavedState
-from .witness import Witness
 
 # How many in a row make a run a failing one. A few steps without a finite loss may only have had masked labels.
 _FAILING_SKIPS = 2
@@ -84,7 +85,7 @@ class CheckpointManager:
 
     def scan(self) -> bool:
         """Scans the weights, and answers what it finds. Returns whether they are finite now. For all ranks."""
-        incident = weights.scan_together(self._context)
+        incident = weight_scans.scan_together(self._context)
         return incident is None or self.rollback.answer(self._stepper.as_fault(incident))
 
     def after_step(self, step: Step) -> None:
@@ -156,7 +157,7 @@ class CheckpointManager:
         context, trainer = self._context, self._context.trainer
         if self.is_saving:
             return call(*args, **kwargs)
-        is_finite = self.scan() if self._saves_together else weights.are_finite(context)
+        is_finite = self.scan() if self._saves_together else weight_scans.are_finite(context)
         self._withheld_save = not is_finite
         if self._withheld_save:
             return None
@@ -207,7 +208,8 @@ class CheckpointManager:
             rollbacks=self.rollback.done,
             best_non_finite_share=self._best.share,
             detector=stepper.detector.state(),
-            optimizer_finite=weights.optimizer_is_finite(context),
+            checks=context.checks.states(),
+            optimizer_finite=weight_scans.optimizer_is_finite(context),
             failing=self.trouble(),
             own_loader=saving.has_own_reader(context.trainer),
             all_ranks=self._saves_together or self._all_ranks_save,
@@ -219,7 +221,7 @@ class CheckpointManager:
             state.rescue = not self.history.is_scheduled(context.steps_done)
             state.pending = self._rescue.pending
             state.inexact = self._rescue.inexact
-        return state.with_check_states(context.checks.states())
+        return state
 
     def _keep_best_scheduled(self, save: Save, best_before: str | None) -> None:
         """Upstream takes any folder with the best step's name, even a rescue or one that another attempt left."""

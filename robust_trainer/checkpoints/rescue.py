@@ -15,18 +15,21 @@ from typing import Any
 
 import torch
 
-from ..context import Context, Phase
 from ..data.expectations import is_stream
 from ..data.sample import spread
-from ..data.untouched import collating
+from ..guard.context import Context, Phase
 from ..incidents import exception_line
-from ..randomness import can_restore_generator
-from ..ranks import Ranks
-from ..step.stepper import Stepper
-from ..upstream import engines, layout, meeting, rl, saving, training_loop
+from ..probes.no_trace import collating
+from ..runtime.randomness import can_restore_generator
+from ..runtime.ranks import Ranks
+from ..step import weight_scans
+from ..step.step import Stepper
+from ..upstream import engines
 from ..upstream.kinds import Trainer, is_rl
+from ..upstream.torch import distributed
+from ..upstream.transformers import layout, saving, training_loop
+from ..upstream.trl import rl
 from ..upstream.versions import RESUMES_IN_OWN_ORDER
-from . import weights
 from .inspect import inspect
 from .last_step import LastStep
 from .manager import CheckpointManager
@@ -137,7 +140,7 @@ class Rescue:
             if trainer.args.should_save and not target.exists():
                 stack.callback(_remove_if_unfinished, target)
             if is_alone:
-                stack.enter_context(meeting.saving_alone(trainer))
+                stack.enter_context(distributed.saving_alone(trainer))
             stack.enter_context(self._last_step.rewound())
             stack.enter_context(self._manager.rescuing(self._last_step.pending(), inexact, together=not is_alone))
             saving.save_unscheduled(trainer, self._trial)
@@ -172,9 +175,9 @@ class Rescue:
             return "other weights may have been loaded since"
         if engine.sharded and failed_in in _PASSES:
             return f"{engine.name} was in the middle of a pass"
-        if not weights.are_finite(context):
+        if not weight_scans.are_finite(context):
             return "the weights are not finite"
-        return "" if weights.optimizer_is_finite(context) else "the optimizer's state is not finite"
+        return "" if weight_scans.optimizer_is_finite(context) else "the optimizer's state is not finite"
 
     def _passing_obstacle(self) -> str:
         if self._stepper.recorder.batches and engines.edits_in_backward(self._trainer):

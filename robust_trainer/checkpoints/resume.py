@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..context import Context
+from ..guard.context import Context
 from ..incidents import Incident, Severity, check_skipped, fault, finding, listed
-from ..upstream import layout, saving
+from ..upstream.transformers import layout, saving
 from . import stored
 from .inspect import Checkpoint, identify, inspect, left_by_earlier_runs
 from .save import restore_previous

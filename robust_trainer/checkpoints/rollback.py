@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
-from ..context import Context
+from ..guard.context import Context
 from ..incidents import Incident, check_skipped, finding
+from ..step import weight_scans
 from ..step.decision import Skips
-from ..step.stepper import Fault, Stepper
-from ..upstream import engines, optimizer, rl, saving
-from . import resume, weights
+from ..step.step import Fault, Stepper
+from ..upstream import engines
+from ..upstream.torch import optimizer
+from ..upstream.transformers import saving
+from ..upstream.trl import rl
+from . import resume
 from .history import CheckpointHistory
 
 _BEFORE_ANY_SAVE = -1
@@ -102,7 +106,7 @@ class Rollback:
                 reason = "after loading, the optimizer no longer holds the model's parameters"
                 context.journal.record_all([check_skipped(engines.ROLLBACK, reason), cause])
                 raise RuntimeError(f"robust_trainer: cannot go on from {checkpoint}: {reason}. Resume from it instead.")
-        return weights.scan_together(context) is None
+        return weight_scans.scan_together(context) is None
 
     def _rolled_back(self, cause: Incident, step: int, checkpoint: Path) -> Incident:
         first, last = step + 1, self._context.steps_done

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..context import Context
-from ..files import with_retry
-from ..upstream import layout, saving
-from ..upstream.seams import Seam, Seams
+from ..guard.context import Context
+from ..runtime.files import with_retry
+from ..upstream.transformers import layout, saving
+from ..upstream.transformers.seams import Seam, Seams
 from . import stored
 from .state_file import STATE_FILE, Digest, SavedState
 

@@ -6,20 +6,20 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..curves.divergence import Detector
 from ..curves.rollouts import RolloutHealth
-from ..files import replacing, with_retry
-from ..upstream import layout
+from ..runtime.files import decode, replacing, with_retry
+from ..upstream.transformers import layout
 
 STATE_FILE = "robust_trainer_state.json"
 STATE_FORMAT = 1
-# The checks whose states have fields of their own in this format.
-MOVEMENT = "The check that the weights move"
-ROLLOUTS = "The check of the rollouts"
+_MOVEMENT = "The check that the weights move"
+_ROLLOUTS = "The check of the rollouts"
+_CHECKS_IN_FIELDS = {"progress_judged": _MOVEMENT, "rollouts": _ROLLOUTS}  # where 0.1.0 and 0.2.0 stored these states
 
 
 class Digest(NamedTuple):
@@ -53,10 +53,8 @@ class SavedState:
     consecutive_skips: int = 0
     rollbacks: int = 0
     weights_finite: bool = True
-    progress_judged: bool = False
     best_non_finite_share: float = 0.0
     detector: dict[str, Any] | None = None
-    rollouts: dict[str, Any] | None = None
     checks: dict[str, Any] | None = None
     rank_checks: dict[str, dict[str, Any]] = field(default_factory=dict)
     optimizer_finite: bool = True
@@ -73,14 +71,7 @@ class SavedState:
 
     def check_states(self, rank: int = 0) -> dict[str, Any]:
         """The states of a rank's checks, by their names."""
-        states: dict[str, Any] = {MOVEMENT: self.progress_judged}
-        if self.rollouts:
-            states[ROLLOUTS] = self.rollouts
-        return states | (self.checks or {}) | self.rank_checks.get(str(rank), {})
-
-    def with_check_states(self, states: dict[str, Any]) -> SavedState:
-        others = {name: state for name, state in states.items() if name not in (MOVEMENT, ROLLOUTS)}
-        return replace(self, progress_judged=states.get(MOVEMENT, False), rollouts=states.get(ROLLOUTS), checks=others)
+        return (self.checks or {}) | self.rank_checks.get(str(rank), {})
 
     def write(self, checkpoint: Path) -> None:
         """Replaces the file in one move. The draft lies outside the checkpoint, which an upload may be reading."""
@@ -100,21 +91,15 @@ class SavedState:
             stored = with_retry(lambda: layout.read_json(checkpoint / STATE_FILE))
         except (FileNotFoundError, NotADirectoryError):
             return cls()
-        if not isinstance(stored, dict) or stored.get("format_version") != STATE_FORMAT:
-            raise ValueError(f"{STATE_FILE} is not in format {STATE_FORMAT}; if a newer release wrote it, upgrade")
-        state = cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
-        for name, default in asdict(cls()).items():
-            value = getattr(state, name)
-            expected = dict | None if default is None else int | float if type(default) is float else type(default)
-            if not isinstance(value, expected) or (isinstance(value, int | float) and not 0 <= value < 2**63):
-                raise ValueError(f"{name} in {STATE_FILE} has the wrong type or range")
+        state = decode(stored, cls, STATE_FORMAT)
+        migrated = {name: stored[key] for key, name in _CHECKS_IN_FIELDS.items() if stored.get(key)}
+        state.checks = migrated | (state.checks or {})
+        state.files = {name: digest for name, digest in state.files.items() if layout.is_known(name)}
         try:
-            state.files = {name: Digest(*each) for name, each in state.files.items() if layout.is_known(name)}
-            state.rank_checks = {rank: dict(each) for rank, each in state.rank_checks.items()}
             if state.detector:
                 Detector(judge_loss=True).restore(state.detector)
-            if state.rollouts:
-                RolloutHealth().restore(state.rollouts)
+            if rollouts := state.checks.get(_ROLLOUTS):
+                RolloutHealth().restore(rollouts)
         except (LookupError, TypeError, AttributeError, OverflowError) as error:
-            raise ValueError(f"{STATE_FILE} is damaged ({error!r})") from None
+            raise ValueError(f"it is damaged: {error!r}") from None
         return state

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from ..context import Context
+from ..guard.context import Context
 from ..incidents import shorten
-from ..upstream import layout, saving
-from ..upstream.tensors import named_weights, packed_weights, saved_adapter_name
-from .scan import SCAN, scan
-from .tensor_files import DamagedFile, readers, reading, tensors_in
+from ..upstream.torch.tensors import named_weights, packed_weights, saved_adapter_name
+from ..upstream.transformers import layout, saving
+from ..weights.scan import SCAN, scan
+from ..weights.tensor_files import DamagedFile, readers, reading, tensors_in
 
 _MOMENTA = ("exp_avg", "momentum_buffer")  # an infinity elsewhere in an optimizer only stills that weight
 

@@ -13,15 +13,16 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import nn
 
-from ..context import Context
+from ..guard.context import Context
 from ..incidents import NAMED, Incident, Severity, check_skipped, finding, listed
-from ..randomness import undisturbed
-from ..upstream import authors, engines, layout, loading, saving
-from ..upstream.language_model import without_wrappers
-from ..upstream.seams import Seam
-from ..upstream.tensors import plain_name, readable, state_of
-from .comparison import Weights, equal
-from .tensor_files import readers, tensors_in
+from ..runtime.randomness import undisturbed
+from ..upstream import engines, user_code
+from ..upstream.torch.tensors import plain_name, readable, state_of
+from ..upstream.transformers import layout, loading, saving
+from ..upstream.transformers.language_model import without_wrappers
+from ..upstream.transformers.seams import Seam
+from ..weights.compare import Weights, equal
+from ..weights.tensor_files import readers, tensors_in
 
 
 def verified(context: Context, checkpoint: Path, loader: Seam, load: Callable[[], Any]) -> Any:
@@ -30,11 +31,13 @@ def verified(context: Context, checkpoint: Path, loader: Seam, load: Callable[[]
     if not context.allows(engines.VERIFY_LOAD):
         return result
     findings = []
-    if authors.overrides(trainer, loader.value) or authors.intercepts_state(trainer.model):
+    if user_code.overrides(trainer, loader.value) or user_code.intercepts_state(trainer.model):
         findings = [check_skipped(engines.VERIFY_LOAD, "the script has its own way of loading weights")]
     else:
         # Weights that have no place yet may get one from a callback. A finished run is never thrown away for them.
-        fatal = loader is Seam.LOAD_WEIGHTS and not authors.has_callback(trainer) and not saving.has_own_writer(trainer)
+        fatal = (
+            loader is Seam.LOAD_WEIGHTS and not user_code.has_callback(trainer) and not saving.has_own_writer(trainer)
+        )
         with context.checks.optional(engines.VERIFY_LOAD), undisturbed(context.ranks.device):
             findings = _complete(without_wrappers(trainer.model), checkpoint, "error" if fatal else "warning")
     context.checks.post(findings, context.steps_done)

@@ -8,7 +8,7 @@ from ..data.expectations import datasets_of, expectations
 from ..data.flaws import Flaw, malformed_row
 from ..data.table import Array
 from ..incidents import TRAINING_SET, Incident
-from ..upstream import reach
+from ..upstream.transformers import reach
 from .base import Check, Run
 
 _GOES_ON = "The run goes on, because it is not certain to read such a row."

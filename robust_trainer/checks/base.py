@@ -5,27 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
 
 from ..config import GuardConfig
 from ..curves.log import Log, rows_by_step
 from ..curves.rollouts import Rollout
 from ..incidents import KNOWN_CODES, SEVERITIES, Code, Incident, Severity
-from ..step.decision import Outcome
 from ..upstream.kinds import Trainer, tokenizer_of
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from transformers import PreTrainedTokenizerBase, TrainingArguments
 
-    from ..checkpoints.proof import Proof
-    from ..upstream.chat import Given
     from ..upstream.engines import Engine
-    from ..upstream.preparing import Preparation
-    from ..upstream.seams import Seams
+    from ..upstream.transformers.seams import Seams
+    from ..upstream.trl.chat import Given
+    from ..upstream.trl.preparing import Preparation
+    from ..weights.proof import Proof
     from .surveys import Survey
 
 _T = TypeVar("_T")
+Outcome = Literal["applied", "healed", "skipped", "overflow"]
 
 
 @dataclass(frozen=True, slots=True)

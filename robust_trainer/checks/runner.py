@@ -15,11 +15,10 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple, get_args
 
 from .. import checks
-from ..incidents import Incident, check_skipped
-from ..journal import as_json
-from ..randomness import undisturbed
-from ..ranks import Ranks
-from ..upstream.seams import Seams
+from ..incidents import Incident, as_json, check_skipped
+from ..runtime.randomness import undisturbed
+from ..runtime.ranks import Ranks
+from ..upstream.transformers.seams import Seams
 from .base import Check, Findings, Part, Resumed, Run
 from .surveys import Survey, Surveyor
 

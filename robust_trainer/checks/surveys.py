@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..data.table import Block, Table
 from ..incidents import Incident, check_skipped
-from ..ranks import Ranks
+from ..runtime.ranks import Ranks
 from .base import Part
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..incidents import step_aside_on_error
-from ..upstream import chat
 from ..upstream.kinds import Trainer, is_rl, tokenizer_of
+from ..upstream.trl import chat
 from .expectations import is_stored
 from .sample import spread
 

@@ -8,10 +8,10 @@ from datasets import Dataset
 from torch.utils.data import IterableDataset
 
 from ..incidents import TRAINING_SET, Incident
-from ..upstream import collation, language_model
-from ..upstream.collation import Collation, Cut
 from ..upstream.kinds import Trainer
-from ..upstream.preparing import Preparation
+from ..upstream.transformers import collation, language_model
+from ..upstream.transformers.collation import Collation, Cut
+from ..upstream.trl.preparing import Preparation
 from ..upstream.versions import EVALUATES_LAST_STEP
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from datasets import Dataset
 
 from ..incidents import TRAINING_SET, Incident
-from ..upstream import arrow, unsloth
+from ..upstream import datasets, unsloth
 from ..upstream.kinds import Trainer, is_preference, is_sft, keeps_order
-from ..upstream.preparing import Preparation
+from ..upstream.trl.preparing import Preparation
 from .documents import Content, fingerprints, marked
 from .expectations import datasets_of, evaluation_name, preparations_of
 from .table import Array, Table
@@ -66,7 +66,7 @@ def record_of(trainer: Trainer, records: Sequence[Preparation], name: str) -> Pr
     if not unsloth.has_rewritten(trainer) or not isinstance(dataset, Dataset):
         return None
     # `train_on_responses_only` makes a new dataset of the prepared one, and may leave rows out.
-    is_aligned = is_sft(trainer) and not record.strategy and arrow.same_column(record.prepared, dataset, "input_ids")
+    is_aligned = is_sft(trainer) and not record.strategy and datasets.same_column(record.prepared, dataset, "input_ids")
     return Preparation(record.key, None, None, None, prepared=dataset, origins=record.origins if is_aligned else None)
 
 
@@ -97,7 +97,7 @@ def of_tokens(record: Preparation | None, row: int, positions: Any) -> Array | N
             pieces = pieces.where(np.unique(np.searchsorted(pieces.ends, positions, side="right")))
         rows = known.rows[np.isin(known.prints, fingerprints(block, pieces, known.content))]
     else:  # the rows were joined end to end, and `known` has where each one ends
-        order, lengths = arrow.row_order(record.prepared), table.unshuffled().lengths()
+        order, lengths = datasets.row_order(record.prepared), table.unshuffled().lengths()
         place = row if order is None else int(order[row])
         tokens = np.arange(lengths[place]) if positions is None else np.asarray(positions)
         rows = np.unique(np.searchsorted(known, lengths[:place].sum() + tokens, side="right"))

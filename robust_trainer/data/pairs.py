@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..upstream.preferences import Pairing
+from ..upstream.trl.preferences import Pairing
 from .documents import Pieces, fingerprints
 from .table import IGNORED, Array, Block, Column, sums
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..upstream import chat, collation, language_model
 from ..upstream.kinds import Trainer, is_rl
+from ..upstream.transformers import collation, language_model
+from ..upstream.trl import chat
 from .batches import rows_of
 from .expectations import expectations, is_stored
 from .table import IGNORED, MASKS, Array, Table

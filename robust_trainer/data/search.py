@@ -15,15 +15,16 @@ import numpy as np
 import torch
 
 from ..incidents import TRAINING_SET
-from ..upstream import batch_formats, chat, language_model, preferences
+from ..probes.no_trace import collating
 from ..upstream.kinds import Trainer, is_rl, tokenizer_of
-from ..upstream.preparing import Preparation
+from ..upstream.transformers import language_model
+from ..upstream.trl import batch_formats, chat, preferences
+from ..upstream.trl.preparing import Preparation
 from . import origins
 from .conversations import text_of
 from .expectations import is_stored, is_stream
 from .sample import spread
 from .table import Table, sums
-from .untouched import collating
 
 _SECONDS = 60  # for all the searches of a run
 _TELLING_TOKENS, _TELLING_LETTERS, _COMPARED_ROWS, _ROWS_AT_ONCE = 16, 64, 5, 1024

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from ..upstream.language_model import base_model
-from ..upstream.pretrained import token_ids
+from ..upstream.transformers.language_model import base_model
+from ..upstream.transformers.loading import token_ids
 
 _REPLY = "7391"
 

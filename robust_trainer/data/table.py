@@ -20,9 +20,9 @@ from datasets.utils import tqdm
 from numpy.typing import NDArray
 
 from ..incidents import step_aside_on_error
-from ..upstream import batch_formats, preferences
-from ..upstream.arrow import row_order
-from ..upstream.collation import Cut
+from ..upstream.datasets import row_order
+from ..upstream.transformers.collation import Cut
+from ..upstream.trl import batch_formats, preferences
 
 Array = NDArray[Any]
 

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from transformers.trainer_utils import TrainOutput
 
-from ..context import Context
 from ..monitor.run_monitor import RunMonitor
 from ..step.metrics import ERRORS, SKIPPED_STEPS, WARNINGS, Meter, Share
 from ..step.reading import read
-from ..step.stepper import Stepper
-from ..upstream import training_loop
-from ..upstream.calls import Argument
+from ..step.step import Stepper
 from ..upstream.kinds import is_rl
-from ..upstream.seams import Seam, Seams
+from ..upstream.transformers import training_loop
+from ..upstream.transformers.seams import Argument, Seam, Seams
+from .context import Context
 
 
 class Logs:

@@ -14,28 +14,28 @@ from typing import Any
 import torch
 from transformers.trainer_utils import TrainOutput
 
-from ..checkpoints import last_step, resume, weights
+from ..checkpoints import last_step, resume
 from ..checkpoints.last_step import LastStep
 from ..checkpoints.manager import CheckpointManager
 from ..checkpoints.rescue import Rescue
 from ..checks.base import Resumed
 from ..checks.data.steps import asks_for_steps
-from ..context import Context
 from ..hardware import nan_safe
 from ..incidents import KNOWN_CODES, Incident, TrainingFault, check_skipped, finding
 from ..monitor import endings
 from ..monitor.run_monitor import RunMonitor
 from ..monitor.signals import Interrupt
-from ..step import messages
+from ..step import messages, weight_scans
 from ..step.feed import Feed, NoSteps
 from ..step.metrics import SKIPPED_STEPS, Meter
 from ..step.rewards import Rewards, RolloutCounter
-from ..step.stepper import Result, Stepper
-from ..upstream import authors, engines, saving, training_loop
-from ..upstream.calls import Argument
+from ..step.step import Result, Stepper
+from ..upstream import engines, user_code
 from ..upstream.kinds import Trainer
-from ..upstream.nan_filter import NanFilter
-from ..upstream.seams import Seam, Seams
+from ..upstream.transformers import saving, training_loop
+from ..upstream.transformers.seams import Argument, Seam, Seams
+from ..upstream.transformers.training_loop import NanFilter
+from .context import Context
 from .logs import Logs
 from .stop import Stop
 
@@ -179,7 +179,7 @@ class Training:
         context.checks.start(seams, resumed, origin.state.check_states(context.ranks.rank))
         if context.progress.loops == 1:
             resume.note_earlier_attempt(context, self.checkpoints.folder, origin)
-        if not context.ranks.any(authors.has_callback(trainer, "on_epoch_begin", "on_step_begin")):
+        if not context.ranks.any(user_code.has_callback(trainer, "on_epoch_begin", "on_step_begin")):
             self._see_model()
         if resumed and origin.state.pending:
             self._make_up(resumed.checkpoint, origin.state.pending, upstream_step_end)
@@ -226,7 +226,7 @@ class Training:
             self._has_seen_model = True
             if asks_for_steps(self._context.trainer.args):
                 self._context.checks.call_once("before_training")
-            weights.take_baseline(self._context)
+            weight_scans.take_baseline(self._context)
 
     def _make_up(self, checkpoint: Path, pending: list[str], upstream_step_end: Callable[..., Any]) -> None:
         """Evaluates and saves as the run would have at the rescued step, had it not been ended."""
@@ -327,7 +327,7 @@ class Training:
         with context.progress.doing("logging"), self._logs.closing_window():
             ranks_meet = checkpoints.ranks_meet(all_ranks_save)
             faults = []
-            if (ranks_meet or (result and result.needs_scan)) and (bad_weights := weights.scan_together(context)):
+            if (ranks_meet or (result and result.needs_scan)) and (bad_weights := weight_scans.scan_together(context)):
                 faults.append(self.stepper.as_fault(bad_weights))
             if result and result.fault:
                 faults.append(result.fault)

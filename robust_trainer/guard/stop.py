@@ -10,12 +10,12 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ..checkpoints.rescue import Rescue, Rescued
-from ..context import Context
 from ..incidents import TrainingFault
 from ..monitor import endings
 from ..monitor.run_monitor import RunMonitor
-from ..step.split import is_out_of_memory
-from ..upstream import meeting
+from ..step.oom_split import is_out_of_memory
+from ..upstream.torch import distributed
+from .context import Context
 
 _LEAST_PATIENCE = 1.0  # seconds
 _PATIENT_BOUNDARIES = 2
@@ -107,7 +107,7 @@ class Stop:
         context, progress = self._context, self._context.progress
         all_come = True
         if context.ranks.world > 1 and self._rescue.has_work() and not context.why_no_rescue():
-            all_come = meeting.all_come(self._meeting_name("exception"), [context.steps_done])
+            all_come = distributed.all_come(self._meeting_name("exception"), [context.steps_done])
         failed_in = progress.phase
         progress.phase = "training loop"
         try:
@@ -124,7 +124,9 @@ class Stop:
             return True
         self._meetings += 1
         patience = max(stretch, _LEAST_PATIENCE) if self._meetings <= _PATIENT_BOUNDARIES else 0
-        return meeting.all_come(self._meeting_name("signal"), [self._context.steps_done, self._boundaries], patience)
+        return distributed.all_come(
+            self._meeting_name("signal"), [self._context.steps_done, self._boundaries], patience
+        )
 
     def _meeting_name(self, cause: str) -> str:
         return f"robust_trainer/{self._context.journal.history.attempt}/{self._context.progress.loops}/{cause}"

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ..upstream.seams import Seams
+from ..upstream.transformers.seams import Seams
 
 
 def attach(seams: Seams) -> None:

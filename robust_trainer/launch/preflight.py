@@ -13,12 +13,12 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from ..guard.privacy import LEFT_OUT, WHY_LEFT_OUT, without_data
 from ..incidents import Incident, check_skipped, printable
-from ..privacy import LEFT_OUT, WHY_LEFT_OUT, without_data
-from ..upstream.trackers import has_tracker_callback, has_tracker_run
+from ..upstream.transformers.trackers import has_tracker_callback, has_tracker_run
 
 if TYPE_CHECKING:
-    from ..trainers import Guarded
+    from ..guard.mixin import Guarded
 
 
 def stop_at_train(trainer: Guarded, rehearse: bool = False) -> None:
@@ -67,7 +67,7 @@ def vet(trainer: Guarded, rehearse: bool = False) -> int:
     """Prints the report once, with the findings of all ranks, and returns the exit code of all ranks."""
     from accelerate.utils import gather_object
 
-    from ..mixin import preview
+    from ..guard.mixin import preview
 
     if not trainer.guard.enabled:
         print("robust-trainer run: the guard is off, so nothing was checked. Turn `enabled` on.", file=sys.stderr)
@@ -131,8 +131,9 @@ def _first_batch(batch: Any, trainer: Guarded, tracked: bool) -> str:
 def _render(batch: Any, trainer: Guarded) -> str:
     from ..data.batches import rows_of
     from ..data.showing import render_batch, render_targets
-    from ..upstream import batch_formats, language_model
     from ..upstream.kinds import tokenizer_of
+    from ..upstream.transformers import language_model
+    from ..upstream.trl import batch_formats
 
     try:
         if (prompts := batch_formats.prompts(batch)) is not None:

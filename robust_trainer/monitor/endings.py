@@ -1,19 +1,15 @@
 """What is said when a signal or an exception ends a run."""
 
 import signal
-import traceback
 from dataclasses import replace
 from typing import Any
 
 from ..checkpoints.rescue import Rescued
-from ..context import Context
 from ..data import origins
-from ..incidents import TRAINING_SET, Incident, TrainingFault, finding, printable, shorten
-from ..step import samples
-from ..upstream import phases
-
-_LONGEST_EXCEPTION, _LONGEST_TRACEBACK = 600, 20_000
-
+from ..guard.context import Context
+from ..incidents import TRAINING_SET, Incident, TrainingFault, exception_words, finding
+from ..step import nan_source
+from ..upstream.torch import tracebacks
 
 NOT_BEGUN = Rescued(not_saved="training had not begun")
 NOT_RUNNING = Rescued(not_saved="the training loop was not running")
@@ -37,12 +33,6 @@ def interrupted(context: Context, number: int, rescued: Rescued) -> Incident:
     return finding("interrupted", message, step=state.global_step, signal=name, **details)
 
 
-def exception_words(error: BaseException) -> tuple[str, str]:
-    """One line, and the traceback."""
-    line = shorten(printable("".join(traceback.format_exception_only(error)).strip()), _LONGEST_EXCEPTION)
-    return line, "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
-
-
 def crashed(context: Context, error: BaseException, rescued: Rescued) -> Incident:
     phase = context.progress.phase
     ranks, batch, unsplit = context.ranks, context.progress.batch, context.progress.unsplit
@@ -50,8 +40,8 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
     outcome, details = outcome_of(context, rescued)
     in_step = phase in ("data loading", "update") or (batch is not None and phase != "evaluation")
     lines = [text, f"It was raised in the {phase}{f' on rank {ranks.rank}' * (ranks.world > 1)}."]
-    if lengths := samples.lengths(batch):
-        lines.append(f"The batch has {samples.length_words(lengths)}.")
+    if lengths := nan_source.lengths(batch):
+        lines.append(f"The batch has {nan_source.length_words(lengths)}.")
         details["lengths"] = lengths
     if unsplit:
         lines.append(f"It was not run in pieces, because {unsplit}. Lower max_length or the batch size.")
@@ -65,13 +55,13 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
         traceback=trace,
         **details,
     )
-    if phase == "data loading" and (rows := phases.rows_being_fetched(error)):
+    if phase == "data loading" and (rows := tracebacks.rows_being_fetched(error)):
         record = origins.record_of(context.trainer, context.memory.preparations, TRAINING_SET)
         return origins.with_rows(incident, TRAINING_SET, origins.of_rows(record, rows))
     if batch is None or phase == "evaluation":
         return incident
     find = context.rows.of_longest if unsplit else context.rows.of_whole
-    return samples.blame(lambda: find(batch)).added_to(incident)
+    return nan_source.blame(lambda: find(batch)).added_to(incident)
 
 
 def survived(crash: Incident) -> Incident:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..checkpoints.rescue import Rescued
-from ..context import Context
+from ..guard.context import Context
 from ..incidents import Incident, TrainingFault
 from . import endings
 from .signals import Signals

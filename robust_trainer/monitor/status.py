@@ -9,16 +9,15 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-from ..files import replacing, with_retry
-from ..upstream import layout
+from ..runtime.files import LOG_FILE, STATUS_FILE, decode, replacing, with_retry
+from ..upstream.transformers import layout
 
-# Upstream never uploads a name that begins with an underscore, not even from a stock trainer.
-STATUS_FILE, LOG_FILE = "_robust_trainer_status.json", "_robust_trainer_log.jsonl"
 STATUS_FORMAT = 1
 HEARTBEAT_SECONDS = 15
 _SILENCE_SECONDS = 120
+_OPTIONAL_FIELDS = {"severity", "strict"}
 
 State = Literal["finished", "running", "interrupted", "crashed", "killed", "unknown"]
 DEATHS: tuple[State, ...] = ("interrupted", "crashed", "killed")
@@ -58,16 +57,9 @@ class Status:
     def read(cls, folder: Path) -> Status:
         """Raises `ValueError` for a file that this release cannot use."""
         stored = with_retry(lambda: layout.read_json(folder / STATUS_FILE))
-        if not isinstance(stored, dict) or stored.get("format_version") != STATUS_FORMAT:
-            raise ValueError(f"it is not in format {STATUS_FORMAT}; if a newer release wrote it, upgrade")
-        stored = {"severity": {}, "strict": False} | stored  # 0.2.0 did not write them
-        status = cls(**{each.name: stored.get(each.name) for each in fields(cls)})  # type: ignore[arg-type]
-        for name, default in asdict(cls()).items():
-            value, kind = getattr(status, name), int | float if type(default) is float else type(default)
-            if not isinstance(value, kind) or (isinstance(value, int | float) and not 0 <= value < 2**31 * 4):
-                raise ValueError(f"its {name} is missing, or has the wrong type or range")
-        if status.status not in get_args(State):
-            raise ValueError("its status is not a known one")
+        status = decode(stored, cls, STATUS_FORMAT)
+        if missing := {each.name for each in fields(cls)} - _OPTIONAL_FIELDS - stored.keys():
+            raise ValueError(f"its {min(missing)} is missing")
         return status
 
     def now(self) -> State:

@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..context import Context, Phase
+from ..guard.context import Context, Phase
 from ..incidents import Incident, finding
-from ..upstream import meeting
+from ..upstream.torch import distributed
 from .status import HEARTBEAT_SECONDS
 
 _DEFAULT_TIMEOUT = 1800  # seconds, upstream's `ddp_timeout`
@@ -110,5 +110,5 @@ class Watchdog:
             phase=phase,
             seconds=round(self._idle, 1),
             stack=stack,
-            collectives=meeting.collectives_begun() if ranks.world > 1 else None,
+            collectives=distributed.collectives_begun() if ranks.world > 1 else None,
         )

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..incidents import INCIDENTS_FILE, printable
-from ..monitor.status import LOG_FILE, STATUS_FILE
-from ..upstream.layout import TRAINER_STATE
+from ..runtime.files import LOG_FILE, STATUS_FILE
+from ..upstream.transformers.layout import TRAINER_STATE
 from . import runs, text
 from .diagnosis import Diagnosis, diagnose
 from .files import UnusableInput

@@ -14,8 +14,8 @@ from ..curves.evaluations import wrong_best
 from ..curves.facts import Facts
 from ..curves.log import Log, count
 from ..curves.verdicts import verdicts
+from ..guard.journal import KEPT, graded
 from ..incidents import SEVERITIES, Code, Incident, finding
-from ..journal import KEPT, graded
 from ..monitor.status import State
 from . import endings, faults, trends
 from .guilty import Guilty, guilty_rows

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..curves.log import Log, count, number, rows_by_step
-from ..incidents import DEFAULT_SEVERITY, INCIDENTS_FORMAT, SEVERITIES, Incident
-from ..journal import as_json
+from ..incidents import DEFAULT_SEVERITY, INCIDENTS_FORMAT, SEVERITIES, Incident, as_json
 from ..monitor.status import Status
-from ..upstream.layout import TRAINER_STATE, read_bounded
+from ..upstream.transformers.layout import TRAINER_STATE, read_bounded
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".distcp")
 

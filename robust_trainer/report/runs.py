@@ -7,9 +7,10 @@ from ..checkpoints.inspect import Checkpoint, identify, inspect
 from ..checkpoints.state_file import STATE_FILE, SavedState
 from ..curves.log import Log, count
 from ..incidents import INCIDENTS_FILE, SEVERITIES, Incident
-from ..monitor.status import LOG_FILE, STATUS_FILE, Status
-from ..upstream import layout
-from ..upstream.layout import TRAINER_STATE
+from ..monitor.status import Status
+from ..runtime.files import LOG_FILE, STATUS_FILE
+from ..upstream.transformers import layout
+from ..upstream.transformers.layout import TRAINER_STATE
 from .files import Line, UnusableInput, read_copied_log, read_incidents, read_log
 
 

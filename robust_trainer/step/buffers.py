@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..upstream.outline import Outline
-from ..upstream.tensors import edit_counts, saved_buffers
+from ..upstream.torch.tensors import Outline, edit_counts, saved_buffers
 
 _LARGEST = 1 << 20  # elements; larger buffers are tables and quantized weights, not statistics
 Place = tuple[nn.Module, str]

@@ -2,8 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+from ..checks.base import Outcome
+
 Gradients = Literal["finite", "healed", "overflow", "non_finite"]
-Outcome = Literal["applied", "healed", "skipped", "overflow"]
 
 
 class Policy(NamedTuple):

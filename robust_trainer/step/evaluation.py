@@ -5,14 +5,13 @@ from typing import Any, Protocol
 
 import torch
 
-from ..context import Context
 from ..curves.divergence import blow_up_advice
+from ..guard.context import Context
 from ..incidents import finding
-from ..upstream.calls import Argument
-from ..upstream.seams import Seam, Seams
+from ..upstream.transformers.seams import Argument, Seam, Seams
 from .metrics import FRAC_LOSS, FRAC_REWARD, Share
+from .oom_split import EvaluationSplitter
 from .rewards import Rewards
-from .split import EvaluationSplitter
 
 
 class Training(Protocol):

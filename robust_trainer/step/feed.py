@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from ..checks.data.steps import asks_for_steps, is_empty, no_training_steps
-from ..context import Context
+from ..guard.context import Context
 from ..incidents import Incident, finding
-from ..upstream import training_loop
-from ..upstream.calls import Args, Argument, Kwargs
+from ..upstream.transformers import training_loop
+from ..upstream.transformers.seams import Args, Argument, Kwargs
 
 
 class NoSteps(Exception):

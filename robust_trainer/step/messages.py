@@ -2,9 +2,9 @@
 
 from ..curves.divergence import blow_up_advice
 from ..incidents import Incident, Severity, finding, quoted
+from .nan_source import Blame
 from .reading import Reading
 from .replay import Attempt
-from .samples import Blame
 
 _LONGEST_QUOTE = 2000  # a sample is short already, but its escapes lengthen it
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..ranks import Ranks
-from ..upstream.tensors import local
+from ..runtime.ranks import Ranks
+from ..upstream.torch.tensors import local
 
 
 class Reading(NamedTuple):

@@ -13,17 +13,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..context import Context
 from ..curves.rollouts import Rollout
 from ..data.search import RowSearch
+from ..guard.context import Context
 from ..incidents import Incident, finding, quoted, shorten
-from ..upstream import rl
-from ..upstream.calls import Args, Argument, Kwargs
 from ..upstream.kinds import RlTrainer, is_rl
-from ..upstream.seams import Seam, Seams
-from ..upstream.tensors import edit_counts
+from ..upstream.torch.tensors import edit_counts
+from ..upstream.transformers.seams import Args, Argument, Kwargs, Seam, Seams
+from ..upstream.trl import rl
 from .metrics import Meter
-from .samples import blame
+from .nan_source import blame
 
 _ROUNDING = 1e-6  # totals that differ by less than this share of their size are the same reward
 

@@ -14,7 +14,7 @@ import transformers
 
 from . import releases
 from .kinds import Trainer, is_rl, is_sft
-from .seams import RL_SEAMS, Seam
+from .transformers.seams import RL_SEAMS, Seam
 from .versions import HAS_NORM_METHOD, ROTATES_BY_FUNCTION
 
 TRAINER_NAMES = (

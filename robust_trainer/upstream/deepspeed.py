@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from .kinds import Trainer
-from .optimizer import gradient_norm
-from .seams import Seams
+from .torch.optimizer import gradient_norm
+from .transformers.seams import Seams
 from .versions import at_least
 
 

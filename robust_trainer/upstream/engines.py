@@ -6,7 +6,7 @@ import torch.distributed as dist
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
-from ..randomness import can_restore_generator
+from ..runtime.randomness import can_restore_generator
 from . import unsloth
 from .kinds import Trainer
 

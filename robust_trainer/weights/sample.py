@@ -9,7 +9,7 @@ import math
 import torch
 from torch import nn
 
-from ..upstream.tensors import readable
+from ..upstream.torch.tensors import readable
 
 _TENSORS = 32
 _VALUES = 1024  # of each

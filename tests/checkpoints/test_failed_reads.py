@@ -14,10 +14,10 @@ import transformers
 import kit
 from kit.faults import stop_at, trained
 from kit.mishaps import at, saved_steps
-from robust_trainer.checkpoints import tensor_files
 from robust_trainer.checkpoints.inspect import inspect
 from robust_trainer.checkpoints.state_file import STATE_FILE, SavedState
-from tests.checkpoints.test_belonging import SAVING, resumed
+from robust_trainer.weights import tensor_files
+from tests.checkpoints.test_resume_identity import SAVING, resumed
 from tests.report.folders import report
 
 
@@ -78,7 +78,7 @@ def test_a_stale_read_at_any_point_of_a_resume_loses_no_checkpoint(monkeypatch, 
         return real(path, *args, **kwargs)
 
     monkeypatch.setattr(Path, method, stale)
-    monkeypatch.setattr("robust_trainer.files._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("robust_trainer.runtime.files._PAUSE_SECONDS", 0)
     for point in itertools.count(step=1 if method == "open" else 7):
         calls = itertools.count()
         trainer, began = resumed(save_strategy="no", max_steps=5)

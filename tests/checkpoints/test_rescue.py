@@ -16,7 +16,7 @@ import kit
 from kit.faults import On, logged, poisoned, stop_at, trained
 from kit.mishaps import RARELY, at, forked, saved_steps, sender
 from robust_trainer.upstream.versions import ROTATES_BY_FUNCTION
-from tests.checkpoints.test_belonging import resumed
+from tests.checkpoints.test_resume_identity import resumed
 from tests.report.folders import report
 
 LIMITED = {"save_strategy": "steps", "save_steps": 4, "max_steps": 12}

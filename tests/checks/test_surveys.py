@@ -16,8 +16,8 @@ import trl.trainer.sft_trainer
 from datasets import Dataset
 
 import kit
-from robust_trainer.context import Context, Memory
 from robust_trainer.data.table import Table
+from robust_trainer.guard.context import Context, Memory
 
 CPU = torch.device("cpu")
 

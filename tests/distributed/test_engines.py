@@ -20,7 +20,7 @@ from kit.faults import On, logged, poisoned, stop_at, stream, upstream_logs, wit
 from kit.numbered import numbered, rows_read
 from kit.ranks import ENGINES, ZERO, gathered, make, on_two_ranks, rank, shards, trained
 from robust_trainer import Check, TrainingFault
-from robust_trainer.upstream.tensors import local
+from robust_trainer.upstream.torch.tensors import local
 from robust_trainer.upstream.versions import at_least
 
 pytestmark = [pytest.mark.distributed, pytest.mark.skipif(torch.cuda.is_available(), reason="runs on CPU ranks")]

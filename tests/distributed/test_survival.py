@@ -18,10 +18,10 @@ from kit.mishaps import RARELY, at, saved_steps, sender, small_device
 from kit.ranks import ENGINES, gathered, make, on_two_ranks, rank, shards, trained
 from robust_trainer.checkpoints.state_file import Digest
 from robust_trainer.upstream.versions import TRANSFORMERS_5
+from tests.guard.test_stop import fail
 from tests.launch.processes import environment
 from tests.report.folders import report
-from tests.survival.test_crashes import fail
-from tests.survival.test_split import SGD, assert_close
+from tests.step.test_oom_split import SGD, assert_close
 
 pytestmark = [pytest.mark.distributed, pytest.mark.skipif(torch.cuda.is_available(), reason="runs on CPU ranks")]
 KILLED = [-signal.SIGTERM] * 2

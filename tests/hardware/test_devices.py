@@ -9,11 +9,13 @@ import torch
 import kit
 from kit.faults import poisoned, same_run, trained
 from kit.mishaps import forked
-from robust_trainer import TrainingFault, randomness
+from robust_trainer import TrainingFault
 from robust_trainer.hardware import probes
 from robust_trainer.hardware.selfcheck import quick_check
-from robust_trainer.survival import rehearsal
-from robust_trainer.upstream import engines, tensors
+from robust_trainer.preflight import rehearsal
+from robust_trainer.runtime import randomness
+from robust_trainer.upstream import engines
+from robust_trainer.upstream.torch import tensors
 from tests.hardware import faults
 from tests.hardware.faults import Planted
 

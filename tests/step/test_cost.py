@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 import kit
 from kit.counters import Syncs
 from kit.faults import On
-from robust_trainer.checkpoints.scan import scan
 from robust_trainer.upstream.versions import HAS_NORM_METHOD
+from robust_trainer.weights.scan import scan
 
 FILTER_SYNCS = 2 * 2  # stock's NaN filter takes two for each micro-batch
 

@@ -10,7 +10,7 @@ import kit
 import robust_trainer
 from kit.faults import MARK, finite, logged, lora, overflow_on_mark, poisoned, same_run, trained
 from robust_trainer.upstream.versions import TRANSFORMERS_5
-from tests.step.test_containment import Normed
+from tests.step.test_step import Normed
 
 
 @pytest.mark.parametrize("kind", kit.KINDS)

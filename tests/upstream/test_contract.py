@@ -9,7 +9,9 @@ from packaging.requirements import Requirement
 
 import kit
 from kit.faults import trained
-from robust_trainer.upstream import contract, releases, rl, seams
+from robust_trainer.upstream import contract, releases
+from robust_trainer.upstream.transformers import seams
+from robust_trainer.upstream.trl import rl
 
 ON_THE_CLASS = [name for name in contract.TRAINER_NAMES if name.startswith("_") and name in vars(transformers.Trainer)]
 

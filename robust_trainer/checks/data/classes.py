@@ -11,7 +11,7 @@ from ...data.expectations import Expectations, datasets_of, expectations, if_use
 from ...data.flaws import Flaw, merged, out_of_range, range_problem
 from ...data.table import IGNORED, Array, Block, Table
 from ...incidents import TRAINING_SET, Incident, defaults, finding, quoted
-from ...upstream import arrow
+from ...upstream import datasets
 from ...upstream.kinds import is_kto
 from ..awaiting import AwaitsRows
 from ..base import Part, Run
@@ -37,7 +37,7 @@ class Classes(AwaitsRows):
             columns = Table(dataset).names if is_stored(dataset) and is_read else ()
             if column := next((each for each in _NAMES if each in columns), None):
                 reader = BlockReader(dataset, [column], partial(_read, column, expected), [column])
-                identity = arrow.identity(dataset, expected.classes, expected.certain, is_used(run.trainer, name))
+                identity = datasets.identity(dataset, expected.classes, expected.certain, is_used(run.trainer, name))
                 yield Survey(f"{self.name} of {name}", identity, [reader], partial(self._conclude, run, name))
             elif name == TRAINING_SET:  # the batches must tell, and a healthy run's first ones do
                 self._seen, self.follows_steps = (0, set()), True

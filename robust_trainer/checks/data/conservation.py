@@ -13,9 +13,10 @@ from ...data.documents import BOUNDARIES, packed_rows, shared_content
 from ...data.expectations import datasets_of, if_used, is_used, preparations_of
 from ...data.table import Table
 from ...incidents import Incident, check_skipped, defaults, finding
-from ...upstream import arrow, collation
+from ...upstream import datasets
 from ...upstream.kinds import is_sft
-from ...upstream.preparing import Preparation
+from ...upstream.transformers import collation
+from ...upstream.trl.preparing import Preparation
 from ..base import Check, Run
 from ..surveys import BlockReader, Survey
 
@@ -35,7 +36,7 @@ class Conservation(Check):
                     yield check_skipped(title, "it was packed elsewhere; call audit_packing on it")
             elif record is not None and record.strategy and isinstance(record.prepared, Dataset):
                 proves = run.wants("packing_corrupt") and record.strategy in packing.STRATEGIES
-                identity = arrow.identity(record.prepared, proves, is_used(trainer, name))
+                identity = datasets.identity(record.prepared, proves, is_used(trainer, name))
                 readers = checksums(record) if proves else []
                 yield Survey(title, identity, readers, partial(_conclude, run, name, record))
 

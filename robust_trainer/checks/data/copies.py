@@ -12,8 +12,10 @@ from ...data.documents import BOUNDARIES
 from ...data.expectations import Expectations, datasets_of, expectations, if_used, is_stored, is_used
 from ...data.table import PER_TOKEN, Array, Table
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, finding
-from ...upstream import arrow, collation, preferences
+from ...upstream import datasets
 from ...upstream.kinds import is_rl
+from ...upstream.transformers import collation
+from ...upstream.trl import preferences
 from ..base import Check, Run
 from ..surveys import BlockReader, Survey
 
@@ -43,7 +45,7 @@ class Copies(Check):
             read = partial(contents, others=others)
             readers = [BlockReader(each, (*BOUNDARIES, *others), read, others) for each in comparable.values()]
             held = datasets_of(run.trainer)
-            identity = [arrow.identity(held[name], others, is_used(run.trainer, name)) for name in comparable]
+            identity = [datasets.identity(held[name], others, is_used(run.trainer, name)) for name in comparable]
             conclude = partial(_conclude, run, expected, list(comparable))
             yield Survey(self.name, identity if all(identity) else None, readers, conclude)
 

@@ -14,8 +14,8 @@ from ...data.showing import decode
 from ...data.special_tokens import special_tokens
 from ...data.table import IGNORED, MASKS, Array, Table, sums
 from ...incidents import TRAINING_SET, Incident, defaults, finding
-from ...upstream import chat
 from ...upstream.kinds import is_rl
+from ...upstream.trl import chat
 from ..base import Run
 from ..moments import SampleCheck
 

@@ -6,10 +6,10 @@ from typing import Any
 from ...data.batches import BatchEvidence, malformed_batch, rows_of
 from ...data.expectations import expectations, is_stored, is_stream
 from ...data.special_tokens import special_tokens
-from ...data.untouched import preview_batches
 from ...incidents import Incident, check_skipped, defaults, finding
-from ...upstream import collation
-from ...upstream.seams import Seams
+from ...probes.no_trace import preview_batches
+from ...upstream.transformers import collation
+from ...upstream.transformers.seams import Seams
 from ..base import Check, Run
 
 BATCHES = 4

@@ -10,9 +10,9 @@ from ...data.batches import malformed_batch, padding_supervised
 from ...data.expectations import expectations, is_stored
 from ...data.special_tokens import special_tokens
 from ...data.table import IGNORED, Array
-from ...data.untouched import preview_batches
 from ...incidents import Incident, defaults
-from ...upstream import collation
+from ...probes.no_trace import preview_batches
+from ...upstream.transformers import collation
 from ..base import Check, Run
 
 _BATCHES = 4

@@ -13,11 +13,11 @@ import torch
 from ...data.documents import BOUNDARIES, packed_rows
 from ...data.expectations import Expectations, expectations, is_stored
 from ...data.table import KNOWN, Table
-from ...data.untouched import detached, generators_kept
 from ...incidents import CannotCheck, Incident, check_skipped, defaults, finding, step_aside_on_error
-from ...upstream import authors, collation, language_model
+from ...probes.no_trace import detached, generators_kept, model_on_loan
+from ...upstream import user_code
 from ...upstream.kinds import Trainer, tokenizer_of
-from ...upstream.scratch import model_on_loan
+from ...upstream.transformers import collation, language_model
 from ..base import Run
 from ..moments import ModelCheck
 from ..surveys import Survey
@@ -34,7 +34,9 @@ class Isolation(ModelCheck):
     def on_model(self, run: Run) -> list[Survey]:
         """It reads no rows, but as a survey the probe runs once for the same model, collator and data."""
         collator = run.trainer.data_collator
-        held_back = not run.is_preview and authors.is_users(collator)  # it may count its calls, where we cannot undo it
+        held_back = not run.is_preview and user_code.is_users(
+            collator
+        )  # it may count its calls, where we cannot undo it
         subject = id(run.model), id(collator), id(run.trainer.train_dataset), held_back
         return [Survey(self.name, subject, [], lambda: self._probe(run.trainer, held_back))] if run.rank == 0 else []
 

@@ -14,10 +14,10 @@ from ...data.flaws import Flaw, malformed_row, merged, outside_the_vocabulary
 from ...data.pairs import PairCounts, count_pairs
 from ...data.table import Array, Block, Table
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, finding
-from ...upstream import arrow, authors
+from ...upstream import datasets, user_code
 from ...upstream.kinds import is_preference
-from ...upstream.preferences import Pairing, pairing
-from ...upstream.preparing import Preparation
+from ...upstream.trl.preferences import Pairing, pairing
+from ...upstream.trl.preparing import Preparation
 from ..base import Check, Run
 from ..surveys import BlockReader, Survey
 
@@ -35,7 +35,7 @@ class PreferenceRows(Check):
             layout = pairing(run.trainer, Table(dataset).types) if isinstance(dataset, Dataset) else None
             if layout is None or not is_stored(dataset):
                 yield check_skipped(title, "its tokens are only made as it is read")
-            elif authors.is_users(run.trainer.data_collator):
+            elif user_code.is_users(run.trainer.data_collator):
                 yield check_skipped(title, "a custom collator may rewrite the rows")
             else:
                 uncut = dataset if record is None or record.source is None else record.source
@@ -44,7 +44,7 @@ class PreferenceRows(Check):
                     BlockReader(uncut, layout.columns, partial(count_pairs, pairing=layout)),
                     BlockReader(dataset, layout.columns, partial(_flaws, layout, vocabulary)),
                 ]
-                identity = arrow.identity(dataset, layout, vocabulary, is_used(run.trainer, name))
+                identity = datasets.identity(dataset, layout, vocabulary, is_used(run.trainer, name))
                 yield Survey(title, identity, readers, partial(_conclude, run, name, record, layout, len(dataset)))
 
 

@@ -12,9 +12,10 @@ from ...data.counts import TOLERATED_LOSS, Counts, count_targets, count_tokens, 
 from ...data.expectations import Expectations, datasets_of, expectations, if_used, is_stored, is_stream, is_used
 from ...data.table import Table
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, finding, quoted
-from ...upstream import arrow, collation
+from ...upstream import datasets
 from ...upstream.kinds import is_sft
-from ...upstream.preparing import Preparation
+from ...upstream.transformers import collation
+from ...upstream.trl.preparing import Preparation
 from ..base import Check, Run
 from ..surveys import BlockReader, Survey
 
@@ -45,7 +46,7 @@ class Summary(Check):
             expected = expectations(trainer)
             counted = {name: each.cut_later(expected.cut) for name, each in counted.items()}
             identity = [
-                arrow.identity(each.prepared, masks, eos, expected.cut, is_used(trainer, name))
+                datasets.identity(each.prepared, masks, eos, expected.cut, is_used(trainer, name))
                 for name, each in counted.items()
             ]
             readers = [reader for each in counted.values() for reader in _readers(run, expected, each, masks, eos)]

@@ -9,9 +9,10 @@ from xxhash import xxh3_64
 
 from ...data.expectations import is_stream
 from ...incidents import Incident, defaults, finding
-from ...upstream import authors, training_loop
+from ...upstream import user_code
 from ...upstream.kinds import is_rl
-from ...upstream.seams import Seams
+from ...upstream.transformers import training_loop
+from ...upstream.transformers.seams import Seams
 from ..base import Check, Part, Run
 
 _ROUNDS = 2  # of the workers
@@ -24,7 +25,7 @@ class Repeats(Check):
 
     def on_start(self, run: Run, seams: Seams) -> None:
         trainer, workers = run.trainer, run.args.dataloader_num_workers
-        has_own_loader = authors.overrides(trainer, "get_train_dataloader", "_get_dataloader")
+        has_own_loader = user_code.overrides(trainer, "get_train_dataloader", "_get_dataloader")
         is_own = has_own_loader or is_stream(trainer.train_dataset)
         self.follows_steps = is_own and not is_rl(trainer) and (workers > 1 or run.world_size > 1)
         self._wanted, self._digests = _ROUNDS * max(workers, 2), list[int]()

@@ -11,8 +11,9 @@ from ...data.expectations import datasets_of, expectations, if_used, is_stored, 
 from ...data.flaws import Flaw, RowRules, merged
 from ...data.table import Array, Block, Table
 from ...incidents import Incident, check_skipped, defaults
-from ...upstream import arrow, collation
-from ...upstream.preparing import Preparation
+from ...upstream import datasets
+from ...upstream.transformers import collation
+from ...upstream.trl.preparing import Preparation
 from ..awaiting import AwaitsRows
 from ..base import Run
 from ..surveys import BlockReader, Survey
@@ -52,7 +53,7 @@ class Rows(AwaitsRows):
             return list(rules.flaws(block.cut(rules.expected.cut)))
 
         facts = replace(rules.expected, kept=None, named=frozenset())
-        identity = arrow.identity(dataset, sorted(rules.reaching), facts, is_used(run.trainer, name))
+        identity = datasets.identity(dataset, sorted(rules.reaching), facts, is_used(run.trainer, name))
         return Survey(title, identity, [BlockReader(dataset, sorted(rules.columns), read)], conclude)
 
 

@@ -7,8 +7,8 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import has_length
 
 from ...incidents import Incident, defaults, finding, step_aside_on_error
-from ...upstream import training_loop
 from ...upstream.kinds import Trainer, is_rl
+from ...upstream.transformers import training_loop
 from ..base import Check, Run
 
 

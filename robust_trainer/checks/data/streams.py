@@ -17,8 +17,8 @@ from ...data.expectations import Expectations, datasets_of, expectations, is_str
 from ...data.flaws import RowRules, malformed_row
 from ...data.table import Table
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults
-from ...upstream import collation, reach
-from ...upstream.seams import Seams
+from ...upstream.transformers import collation, reach
+from ...upstream.transformers.seams import Seams
 from ..awaiting import AwaitsRows, postponed
 from ..base import Run
 

@@ -11,9 +11,10 @@ from ...data.counts import Counts, count_tokens, length_that_keeps, total
 from ...data.expectations import expectations, is_stored
 from ...data.table import MASKS, Block, Table
 from ...incidents import TRAINING_SET, Incident, defaults, finding
-from ...upstream import arrow, collation
+from ...upstream import datasets
 from ...upstream.kinds import is_sft
-from ...upstream.preparing import Preparation
+from ...upstream.transformers import collation
+from ...upstream.trl.preparing import Preparation
 from ..base import Check, Run
 from ..surveys import BlockReader, Survey
 
@@ -55,7 +56,7 @@ class Supervision(Check):
             readers.append(BlockReader(uncut.source, ("labels", *collation.loss_masks(run.trainer)), count_tokens))
         yield Survey(
             f"{self.name} of {TRAINING_SET}",
-            arrow.identity(dataset, columns, expected.certain, expected.cut),
+            datasets.identity(dataset, columns, expected.certain, expected.cut),
             readers,
             conclude,
         )

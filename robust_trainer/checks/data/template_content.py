@@ -10,8 +10,8 @@ from ...data import origins
 from ...data.conversations import Rendered, conversations, text_of
 from ...data.expectations import is_stored
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, finding, quoted
-from ...upstream import chat
 from ...upstream.kinds import is_rl
+from ...upstream.trl import chat
 from ..base import Check, Run
 
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]+\]")

@@ -12,7 +12,7 @@ from ...data.conversations import Rendered, conversations, text_of
 from ...data.sample import Document, learns_tokens
 from ...data.showing import decode
 from ...incidents import Incident, defaults, finding, listed, quoted
-from ...upstream import chat
+from ...upstream.trl import chat
 from ..base import Run
 from ..moments import SampleCheck
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...incidents import Incident, defaults, finding
-from ...upstream import layout, schedule, sizes
+from ...upstream.torch import sizes
+from ...upstream.transformers import layout, schedule
 from ..base import Check, Run
 
 

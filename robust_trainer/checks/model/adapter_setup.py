@@ -6,7 +6,8 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from ...incidents import Incident, defaults, finding, quoted
-from ...upstream import adapters, language_model
+from ...upstream import peft
+from ...upstream.transformers import language_model
 from ..base import Run
 from ..moments import ModelCheck
 
@@ -18,9 +19,9 @@ class AdapterSetup(ModelCheck):
     codes = defaults("adapter_misconfigured")
 
     def on_model(self, run: Run) -> Iterator[Incident]:
-        if not (configs := adapters.configs(run.model)):
+        if not (configs := peft.configs(run.model)):
             return
-        if adapters.is_wrapped_twice(run.model):
+        if peft.is_wrapped_twice(run.model):
             yield finding(
                 "adapter_misconfigured",
                 "the model is wrapped twice, a PeftModel inside a PeftModel. The adapter is saved under nested names, "
@@ -28,7 +29,7 @@ class AdapterSetup(ModelCheck):
                 "the trainer. To go on from an adapter, use PeftModel.from_pretrained(..., is_trainable=True).",
                 cause="wrapped_twice",
             )
-        modules = adapters.module_names(run.model)
+        modules = peft.module_names(run.model)
         for setting in ("target_modules", "modules_to_save"):
             lists = (getattr(each, setting, None) for each in configs.values())
             for target in sorted({name for each in lists if each and not isinstance(each, str) for name in each}):
@@ -44,7 +45,7 @@ def _unmatched(setting: str, target: str, modules: dict[str, bool]) -> Iterator[
     # In a dotted name, the part that is wrong is the one that this model does not have.
     parts = {part for name in modules for part in name.split(".")}
     foreign = [part for part in target.split(".") if part not in parts] or [leaf]
-    serves_others = all(each.isdigit() or adapters.is_a_module_elsewhere(each) for each in foreign)
+    serves_others = all(each.isdigit() or peft.is_a_module_elsewhere(each) for each in foreign)
     if serves_others and all(wrapped for name, wrapped in modules.items() if name.endswith(tuple(meant))):
         return
     yield finding(
@@ -73,11 +74,11 @@ def _meant(target: str, modules: dict[str, bool]) -> list[str]:
 def _one_side(model: Any) -> Iterator[Incident]:
     base = language_model.base_model(model)
     sides = language_model.embedding(model), language_model.output_layer(model)
-    inner = [getattr(adapters.original(each), "weight", None) for each in sides]
-    if inner[0] is None or inner[0] is not inner[1] or adapters.is_wrapper(sides[0]) == adapters.is_wrapper(sides[1]):
+    inner = [getattr(peft.original(each), "weight", None) for each in sides]
+    if inner[0] is None or inner[0] is not inner[1] or peft.is_wrapper(sides[0]) == peft.is_wrapper(sides[1]):
         return
-    adapted, other = sorted(sides, key=adapters.is_wrapper, reverse=True)
-    if adapted is None or adapters.trained_rows(adapted) is not None:
+    adapted, other = sorted(sides, key=peft.is_wrapper, reverse=True)
+    if adapted is None or peft.trained_rows(adapted) is not None:
         return
     names = {module: name.rpartition(".")[2] for name, module in base.named_modules()}
     yield finding(

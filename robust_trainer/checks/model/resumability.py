@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...incidents import NAMED, Incident, defaults, finding
-from ...upstream import language_model, saving
+from ...upstream.transformers import language_model, saving
 from ..base import Check, Run
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from ...checkpoints.proof import Proof
 from ...incidents import NAMED, Incident, check_skipped, defaults, finding, listed, quoted, shorten
-from ...upstream import adapters, engines, saving
+from ...upstream import engines, peft
+from ...upstream.transformers import saving
+from ...weights.proof import Proof
 from ..base import Check, Run
 from .unsaved import REBUILD, how_to_save
 
@@ -42,11 +43,11 @@ def _evidence(proof: Proof) -> Iterator[str]:
     if proof.defect:
         yield shorten(proof.defect, 200)
     elif proof.missing:
-        yield f"its files lack {listed([*map(adapters.short_name, proof.missing)])}"
+        yield f"its files lack {listed([*map(peft.short_name, proof.missing)])}"
         if proof.strays:
             yield f"they have {len(proof.strays)} under names that a load ignores, such as {quoted(proof.strays[0])}"
     if proof.altered:
-        yield f"its files have other values or shapes for {listed([*map(adapters.short_name, proof.altered)])}"
+        yield f"its files have other values or shapes for {listed([*map(peft.short_name, proof.altered)])}"
     for name, how in list(proof.misfits.items())[:2]:
         yield f"from_pretrained builds a model from config.json, and {name} {how}"
 
@@ -58,6 +59,6 @@ def _remedy(run: Run, proof: Proof) -> str:
         return f"{saving.how_to_gather(run.trainer)}."
     if proof.defect:
         return "Save to an empty folder on a disk that has room, and look for code of your own that changes the files."
-    if adapters.configs(run.model) and not proof.altered and not proof.strays:
+    if peft.configs(run.model) and not proof.altered and not proof.strays:
         return f"{how_to_save(proof.missing)}."
     return "Look for a wrapper, such as torch.compile or a second PeftModel, and for code of your own that saves."

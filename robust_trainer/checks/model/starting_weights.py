@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ...checkpoints.scan import SCAN, scan
 from ...incidents import NAMED, Incident, defaults, finding, listed
-from ...upstream.tensors import named_weights
+from ...upstream.torch.tensors import named_weights
+from ...weights.scan import SCAN, scan
 from ..base import Check, Run
 
 

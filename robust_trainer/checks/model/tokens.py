@@ -10,8 +10,9 @@ from torch import nn
 
 from ...data.sample import Document, learns_tokens
 from ...incidents import Incident, defaults, finding, listed, quoted
-from ...upstream import adapters, language_model, pretrained
-from ...upstream.tensors import readable
+from ...upstream import peft
+from ...upstream.torch.tensors import readable
+from ...upstream.transformers import language_model, loading
 from ..base import Run
 from ..moments import SampleCheck
 
@@ -62,7 +63,7 @@ class Tokens(SampleCheck):
         self._sides = None
         if sides is None or not documents:
             return
-        (table, head), published, tokenizer = sides, pretrained.published_vocabulary(run.model), run.tokenizer
+        (table, head), published, tokenizer = sides, loading.published_vocabulary(run.model), run.tokenizer
         added = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id} if tokenizer else set()
         counts = Counter(token for each in documents for token in np.unique(each.learnt[1:]).tolist())
         # Any vocabulary has ordinary tokens that pretraining never met. They matter only if most rows ask for them.
@@ -84,7 +85,7 @@ class Tokens(SampleCheck):
             "tokens_untrainable",
             f"the labels use {listed(names)}, whose rows in {' and '.join(frozen)} are untrained "
             f"({' or '.join(dict.fromkeys(tokens.values()))}) and frozen, so the model cannot {effect}.\n"
-            f"{remedy if adapters.configs(run.model) else 'Unfreeze those layers'}, or use a model that knows them.",
+            f"{remedy if peft.configs(run.model) else 'Unfreeze those layers'}, or use a model that knows them.",
             severity="info" if head.is_trained else None,
             tokens=list(tokens),
             modules=frozen,
@@ -97,21 +98,21 @@ def _sides(run: Run) -> tuple[_Side, _Side] | None:
     table, head = language_model.embedding(model), language_model.output_layer(model)
     if table is None or head is None or not learns_tokens(run.trainer) or (_is_trained(table) and _is_trained(head)):
         return None
-    if not isinstance(adapters.original(table), nn.Embedding) or not isinstance(adapters.original(head), nn.Linear):
+    if not isinstance(peft.original(table), nn.Embedding) or not isinstance(peft.original(head), nn.Linear):
         return None
     names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
-    padding = adapters.original(table).padding_idx  # torch starts that row at zero
+    padding = peft.original(table).padding_idx  # torch starts that row at zero
 
     def side(module: nn.Module, blank: int | None) -> _Side:
-        inner = adapters.original(module).weight
+        inner = peft.original(module).weight
         whole = not _is_trained(module) and readable(inner) is not None and readable(inner).shape == inner.shape  # type: ignore[union-attr]
         sketch = inner.detach()[:, :: max(inner.shape[1] // _COLUMNS, 1)].float().cpu() if whole else None
-        return _Side(names[module], _is_trained(module), adapters.trained_rows(module) or set(), sketch, blank)
+        return _Side(names[module], _is_trained(module), peft.trained_rows(module) or set(), sketch, blank)
 
-    return side(table, padding), side(head, None if pretrained.was_loaded(model) else padding)
+    return side(table, padding), side(head, None if loading.was_loaded(model) else padding)
 
 
 def _is_trained(module: nn.Module) -> bool:
     """Whether every row is."""
     trained = any(each.requires_grad and each.ndim > 1 for each in module.parameters())
-    return trained and adapters.trained_rows(module) is None
+    return trained and peft.trained_rows(module) is None

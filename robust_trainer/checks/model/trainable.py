@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from ...incidents import Incident, defaults, finding
-from ...upstream import authors, engines, language_model, optimizer
+from ...upstream import engines, user_code
+from ...upstream.torch import optimizer
+from ...upstream.transformers import language_model
 from ..base import Check, Run
 
 
@@ -47,8 +49,8 @@ def _foreign_optimizer(run: Run) -> Iterator[Incident]:
 def _trains_elsewhere(run: Run) -> bool:
     """Whether the script's own code may move weights without gradients, or use weights that are outside the model."""
     trainer, model = run.trainer, run.model
-    if authors.overrides(trainer, "training_step"):
+    if user_code.overrides(trainer, "training_step"):
         return True
-    own_loss = authors.overrides(trainer, "compute_loss") or authors.is_users(trainer.compute_loss_func)
-    own_pass = authors.intercepts_passes(model.modules()) or language_model.has_own_loss(model)
+    own_loss = user_code.overrides(trainer, "compute_loss") or user_code.is_users(trainer.compute_loss_func)
+    own_pass = user_code.intercepts_passes(model.modules()) or language_model.has_own_loss(model)
     return (own_loss or own_pass) and any(weight.requires_grad for weight in optimizer.outside_weights(trainer))

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from ...checkpoints.trained import irreplaceable
 from ...incidents import NAMED, Incident, defaults, finding, listed
-from ...upstream import adapters, authors, loading, optimizer, saving
-from ...upstream.language_model import without_wrappers
-from ...upstream.tensors import all_weights, identity
+from ...upstream import peft, user_code
+from ...upstream.torch import optimizer
+from ...upstream.torch.tensors import all_weights, identity
+from ...upstream.transformers import loading, saving
+from ...upstream.transformers.language_model import without_wrappers
+from ...weights.trained import irreplaceable
 from ..base import Run
 from ..moments import ModelCheck
 
@@ -21,8 +23,8 @@ class Unsaved(ModelCheck):
         model = without_wrappers(run.model)
         weights = all_weights(model)
         needed = irreplaceable(run.trainer, weights)
-        if adapters.configs(model):
-            kept = set(map(identity, adapters.saved_weights(model, weights)))
+        if peft.configs(model):
+            kept = set(map(identity, peft.saved_weights(model, weights)))
             lost = {identity(weights[name]): name for name in reversed(needed) if identity(weights[name]) not in kept}
             if names := list(reversed(lost.values())):
                 yield _left_out(run, names, any(weights[name].requires_grad for name in names))
@@ -41,11 +43,11 @@ class Unsaved(ModelCheck):
 
 
 def _left_out(run: Run, names: list[str], are_trained: bool) -> Incident:
-    may_save_them = saving.has_own_writer(run.trainer) or authors.has_callback(run.trainer, "on_save")
+    may_save_them = saving.has_own_writer(run.trainer) or user_code.has_callback(run.trainer, "on_save")
     what = "will be trained" if are_trained else "was newly initialised, and the adapter will depend on it"
     return finding(
         "weights_not_saved",
-        f"only the adapter will be saved, and it leaves out what {what}: {listed([*map(adapters.short_name, names)])}. "
+        f"only the adapter will be saved, and it leaves out what {what}: {listed([*map(peft.short_name, names)])}. "
         f"A loaded model will have other values there.\n{how_to_save(names)}.",
         severity="info" if may_save_them else None,
         cause="adapter",
@@ -54,6 +56,6 @@ def _left_out(run: Run, names: list[str], are_trained: bool) -> Incident:
 
 
 def how_to_save(names: list[str]) -> str:
-    modules = [adapters.short_name(name).rpartition(".")[0] for name in names]
+    modules = [peft.short_name(name).rpartition(".")[0] for name in names]
     endings = dict.fromkeys(each if each.rpartition(".")[2].isdigit() else each.rpartition(".")[2] for each in modules)
     return f"Add modules_to_save={list(endings)[:8]} to the PEFT config, or set its task_type for a head"

@@ -1,0 +1,1 @@
+"""Checks of what a resumed run loses or changes."""

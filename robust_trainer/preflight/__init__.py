@@ -1,0 +1,1 @@
+"""What runs before a job is queued: `check()` and the rehearsal."""

@@ -1,0 +1,1 @@
+"""Running a user's model or data for a check, without a trace."""

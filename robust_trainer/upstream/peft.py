@@ -1,0 +1,185 @@
+"""What PEFT does to a model, and which of its weights it saves."""
+
+import functools
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import constants
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from . import user_code
+from .torch.tensors import local, plain_name, saved_adapter_name
+from .transformers import loading
+from .transformers.language_model import base_model, embedding, output_layer, without_wrappers
+
+PREFIX = "base_model.model."
+_PREFIXES = re.compile(rf"^({re.escape(PREFIX)})+")
+_INSIDE = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
+_MOST_ADAPTERS = 8
+_NAMES: dict[tuple[Any, ...], dict[str, str]] = {}
+
+
+def configs(model: Any) -> Mapping[str, Any]:
+    """The adapters that a save writes in place of the model, by name. A merged model may still have old ones."""
+    model = without_wrappers(model)
+    saves_adapters = isinstance(model, peft.PeftModel) or getattr(model, "_hf_peft_config_loaded", False)
+    return model.peft_config if saves_adapters else {}
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether this is a layer together with its adapters."""
+    return isinstance(module, BaseTunerLayer)
+
+
+def is_prefix(model: nn.Module, name: str) -> bool:
+    """Whether this module is part of a learnt prefix, which reaches the model through its cache of keys and values."""
+    encoders = (path for path, each in model.named_modules() if isinstance(each, peft.PrefixEncoder))
+    return any(name.startswith(f"{path}.") for path in encoders)
+
+
+def is_wrapper(module: nn.Module | None) -> bool:
+    """Whether PEFT has put this around a layer: for an adapter, a trained copy, or trained rows."""
+    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+
+
+def original(module: Any) -> Any:
+    """The layer that was there before PEFT."""
+    while is_wrapper(module):
+        module = module.get_base_layer() if is_layer(module) else module.original_module
+    return module
+
+
+def is_replaced(name: str) -> bool:
+    """Whether this weight lies idle beside the copy that `modules_to_save` trains."""
+    return ".original_module." in name
+
+
+def trained_rows(module: nn.Module) -> set[int] | None:
+    """The rows of an embedding or a head that `trainable_token_indices` trains; `None` if it is not in use."""
+    tables = [vars(each)["token_indices"] for each in module.modules() if "token_indices" in vars(each)]
+    return {int(row) for table in tables for rows in table.values() for row in rows} if tables else None
+
+
+def short_name(name: str) -> str:
+    """A name as the model had it before PEFT."""
+    return _INSIDE.sub("", _PREFIXES.sub("", plain_name(name)))
+
+
+def module_names(model: Any) -> dict[str, bool]:
+    """The names that a PEFT config can refer to, and whether each has been wrapped."""
+    names, inside = {}, "\0"
+    for name, module in base_model(model).named_modules():
+        if not name.startswith(inside):
+            names[short_name(name)] = is_wrapper(module)
+            inside = f"{name}." if is_wrapper(module) else inside
+    return names
+
+
+def is_wrapped_twice(model: Any) -> bool:
+    """A soft prompt on top of another adapter is a way to use both, and does not count."""
+    model = without_wrappers(model)
+    if not isinstance(model, peft.PeftModel) or model.active_peft_config.is_prompt_learning:
+        return False
+    return isinstance(without_wrappers(model.get_base_model()), peft.PeftModel)
+
+
+@functools.cache
+def is_a_module_elsewhere(name: str) -> bool:
+    """Whether other architectures have a module of this name. This searches their source, so ask only in doubt."""
+    tables = [each for key, each in vars(constants).items() if key.endswith("_TARGET_MODULES_MAPPING")]
+    if any(name in targets for table in tables for targets in table.values()):
+        return True
+    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    having = (file for file in files if f"self.{name} = ".encode() in file.read_bytes())
+    return all(next(having, None) for _ in range(2))  # one architecture alone may have any name
+
+
+def as_saved(model: Any, adapter: str, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """One adapter's tensors among `state`, under the names for which PEFT's loader looks. Embeddings are not added."""
+    model = without_wrappers(model)
+    key = adapter, type(model), repr(configs(model)[adapter]), frozenset(state)
+    if key in _NAMES:
+        return {stored: state[name] for stored, name in _NAMES[key].items()}
+    # PEFT would gather a DTensor, and wait for ranks that are not there.
+    shown = {name: local(each) if isinstance(each, DTensor) else each for name, each in state.items()}
+    names = {id(each): name for name, each in shown.items()}
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        saved = peft.get_peft_model_state_dict(model, dict(shown), adapter, save_embedding_layers=False)
+    is_complete = bool(saved)
+    if not is_complete:  # it does not know its own weights by their plain names, if a part of the model is compiled
+        saved = {saved_adapter_name(name, model): each for name, each in shown.items() if owns(name, adapter)}
+    saved = {_stored_name(model, name): each for name, each in saved.items()}
+    # Mostly it only renames, and takes as long as a save for that.
+    if is_complete and all(id(each) in names for each in saved.values()):
+        if len(_NAMES) >= _MOST_ADAPTERS:
+            _NAMES.clear()
+        _NAMES[key] = {stored: names[id(each)] for stored, each in saved.items()}
+    return {stored: state[names[id(each)]] if id(each) in names else each for stored, each in saved.items()}
+
+
+def base_names(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """The names of the base model's weights, by those under which PEFT's loader takes them from an adapter's file."""
+    theirs = {*configs(model)}
+    return {_stored_name(model, name): name for name in names if theirs.isdisjoint(name.split("."))}
+
+
+def _stored_name(model: Any, name: str) -> str:
+    return ("" if isinstance(model, peft.PeftModel) else PREFIX) + loaded_name(name)
+
+
+def folders(model: Any, folder: Path) -> dict[str, Path]:
+    """The adapters that a save writes, and where. Without a `PeftModel`, only the active one is."""
+    if not isinstance(model, peft.PeftModel):
+        return {model.active_adapters()[0]: folder}
+    return {name: folder if name == "default" else folder / name for name in model.peft_config}
+
+
+def why_unprovable(model: Any, sharded: bool, own_writer: bool) -> str | None:
+    """Why what is saved of an adapter cannot be compared with the live one."""
+    if encoders := list(getattr(model, "prompt_encoder", nn.Identity()).modules())[1:]:
+        drops = any(isinstance(each, nn.RNNBase) and each.dropout for each in encoders)
+        if sharded or drops or user_code.intercepts_passes(encoders):
+            return "PEFT saves what the prompt encoder computes, and that cannot be computed again here"
+    starts = [str(getattr(each, "init_lora_weights", "")) for each in configs(model).values()]
+    if own_writer and any(each.startswith(("pissa", "olora", "corda", "lora_ga")) for each in starts):
+        return "the script may convert the adapter to a plain LoRA"
+    return None
+
+
+def loaded_name(name: str) -> str:
+    """A tensor's name in a model that was loaded afresh, and wrapped once."""
+    return _PREFIXES.sub(PREFIX, plain_name(name))
+
+
+def owns(name: str, adapter: str) -> bool:
+    """Whether a weight belongs to this adapter."""
+    return adapter in name.split(".")
+
+
+def saved_weights(model: Any, weights: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    """Those of `weights` that a save of the adapters will hold, in some form."""
+    saved = folders(model, Path())
+    found = [each for name, each in weights.items() if any(owns(name, adapter) for adapter in saved)]
+    for adapter in saved:
+        if not configs(model)[adapter].is_prompt_learning:  # it would run the prompt encoder
+            found += as_saved(model, adapter, weights).values()
+    return found + _embeddings_saved(model)
+
+
+def _embeddings_saved(model: Any) -> list[torch.Tensor]:
+    """PEFT adds the embeddings to an adapter if they are among its targets, or have been resized."""
+    layers = [each for each in (embedding(model), output_layer(model)) if each is not None]
+    config = getattr(base_model(model), "config", None)
+    sizes = None, getattr(config, "vocab_size", None)
+    resized = getattr(config, "name_or_path", None) and loading.published_vocabulary(model) not in sizes
+    added = list(filter(is_layer, layers)) or layers * bool(resized)
+    return [weight for each in added for weight in each.parameters()]

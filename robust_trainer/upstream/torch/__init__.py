@@ -1,0 +1,1 @@
+"""What the guard relies on in torch and accelerate."""

@@ -1,0 +1,35 @@
+import pytest
+import torch
+from torch import nn
+from torch.ao.quantization import PerChannelMinMaxObserver
+
+import kit
+from robust_trainer.probes.no_trace import model_on_loan
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def with_tagged_statistics():
+    norm = nn.BatchNorm1d(4)
+    norm.running_mean = norm.running_mean.as_subclass(Tagged)
+    return norm
+
+
+LAYERS = {
+    "plain": lambda: nn.BatchNorm1d(4),
+    "scripted": lambda: torch.jit.script(nn.BatchNorm1d(4)),
+    "of a subclass of Tensor": with_tagged_statistics,
+    "sized at the first call": PerChannelMinMaxObserver,
+}
+
+
+@pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
+def test_a_pass_on_loan_leaves_the_buffers_as_they_were(make):
+    model = nn.Sequential(make())
+    buffers, values = list(model.buffers()), [each.clone() for each in model.buffers()]
+    with model_on_loan(model):
+        model(torch.arange(12.0).view(3, 4))
+        assert not kit.same(list(model.buffers()), values)
+    assert kit.same(list(model.buffers()), values) and list(map(id, model.buffers())) == list(map(id, buffers))
