@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cached_property
-from itertools import pairwise, takewhile
-from math import isfinite, sqrt
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 from .log import Log, Row
+from .noise import SURE, Noise
 
 _Entry = TypeVar("_Entry", bound=tuple[Any, ...])
-_SURE = 3.5  # standard errors
 _HUGE = 1e100
 _LEAST_CHANGE = 0.02  # of a level
-_GAP_TO_DEVIATION = 0.886  # the standard deviation of normal noise, over the mean gap between two draws of it
+_LIKELY = 3.0  # standard errors. A trend only ever speaks for a run, so it needs less evidence than a warning.
+_STRETCHES = (0.1, 0.2, 0.4)  # shares of the steps
 
 
 class Point(NamedTuple):
@@ -26,12 +27,11 @@ class Point(NamedTuple):
 
 
 class Curve:
-    """Finite values in order. `noise` is the standard deviation of one of them around the trend."""
+    """Finite values in order. A part of a curve keeps the `noise` of the whole."""
 
-    def __init__(self, points: list[Point], noise: float | None = None) -> None:
+    def __init__(self, points: list[Point], noise: Noise | None = None) -> None:
         self.points = points
-        gaps = [abs(b.value - a.value) for a, b in pairwise(points)] if noise is None else []
-        self.noise = _GAP_TO_DEVIATION * sum(gaps) / len(gaps) if gaps else noise or 0.0
+        self.noise = noise or Noise([each.value for each in points])
 
     def __len__(self) -> int:
         return len(self.points)
@@ -44,10 +44,22 @@ class Curve:
     def mean(self) -> float:
         return sum(each.value * each.steps for each in self.points) / self.steps
 
-    @property
+    @cached_property
     def error(self) -> float:
-        """The standard error of `mean`."""
-        return self.noise * sqrt(sum(each.steps**2 for each in self.points)) / self.steps
+        """The standard error of `mean`. Where this part is noisier than the whole curve, its own noise counts."""
+        count = self.steps**2 / sum(each.steps**2 for each in self.points)
+        own = Curve(self.points).noise.deviation / math.sqrt(count)
+        return max(self.noise.error(count), own)
+
+    def logarithmic(self) -> Curve:
+        """For a curve whose noise grows with its level, as that of a loss does. One that is not positive stays."""
+        if any(each.value <= 0 for each in self.points):
+            return self
+        return Curve([each._replace(value=math.log(each.value)) for each in self.points])
+
+    def between(self, first: int, last: int) -> Curve:
+        """The points of these steps, both included."""
+        return Curve([each for each in self.points if first <= each.step <= last], self.noise)
 
     def quantile(self, share: float) -> float:
         left = share * self.steps
@@ -76,20 +88,34 @@ class Curve:
             rest = rest[len(part) :]
         return found[::-1]
 
-    def exceeds(self, other: Curve, by: float = 0.0) -> bool:
-        """Whether its mean is higher than the other's, by this much and by more than chance explains."""
-        chance = _SURE * sqrt(self.error**2 + other.error**2)
-        return self.mean - other.mean > max(by, chance, _LEAST_CHANGE * abs(other.mean))
+    def parts(self, fewest: int) -> list[Curve]:
+        """Stretches of several lengths. A short one shows a brief level, and a long one a level under much noise."""
+        return [part for share in _STRETCHES for part in self.stretches(share, fewest)]
+
+    def exceeds(self, other: Curve, by: float = 0.0, looks: float = 1, sure: float = SURE) -> bool:
+        """Whether its mean is over `by` above the other's, even after all that chance explains in so many `looks`."""
+        chance = self.noise.bound(looks, sure) * math.hypot(self.error, other.error)
+        return self.mean - other.mean > by + chance
+
+    def margin(self, looks: float = 1) -> float:
+        """How far chance may have moved `mean`."""
+        return self.noise.bound(looks) * self.error
 
     def trend(self) -> int:
         """1 if it clearly rose over the run, -1 if it fell, and else 0. Much of a change may come in the first rows."""
         if len(self) < 2:
             return 0
-        end = self.last(1 / 3)
         settled = Curve(self.last(3 / 4, 2).points).noise  # a steep start is no noise
-        starts = (Curve(self.first(share).points, settled) for share in (1 / 3, 1 / 10, 1 / 30))
-        end = Curve(end.points, settled)
-        return next((way for start in starts if (way := end.exceeds(start) - start.exceeds(end))), 0)
+        end = Curve(self.last(1 / 3).points, settled)
+        for share in (1 / 3, 1 / 10, 1 / 30):
+            start = Curve(self.first(share).points, settled)
+            if abs(end.mean - start.mean) <= _LEAST_CHANGE * abs(start.mean):
+                continue
+            if end.exceeds(start, sure=_LIKELY):
+                return 1
+            if start.exceeds(end, sure=_LIKELY):
+                return -1
+        return 0
 
 
 def tail(entries: list[_Entry], holds: Callable[[Any], bool]) -> list[_Entry]:
@@ -116,4 +142,4 @@ def curve_of(log: Log, read: str | Callable[[Row], float | None]) -> Curve:
 
 
 def finite_series(log: Log, key: str) -> list[tuple[int, float]]:
-    return [(step, value) for step, value in log.series(key) if isfinite(value)]
+    return [(step, value) for step, value in log.series(key) if math.isfinite(value)]

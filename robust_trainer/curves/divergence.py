@@ -10,11 +10,12 @@ from bisect import bisect_left, insort
 from collections import deque
 from dataclasses import replace
 from itertools import pairwise, takewhile
-from math import inf, isfinite, sqrt
+from math import hypot, inf, isfinite, log, sqrt
 from statistics import median
 from typing import Any
 
 from ..incidents import Incident, finding
+from .noise import Noise, chance_bound
 from .values import finite
 
 _RECENT_STEPS = 24
@@ -121,6 +122,13 @@ class _Series:
     def latest(self) -> list[tuple[int, float]]:
         return list(self.points)[len(self.range) :]
 
+    def has_clearly_risen(self, onset: int, usual: float) -> bool:
+        """Whether the recent values lie above those before the `onset` by more than chance explains."""
+        before = [value for step, value in list(self.points)[: len(self.range)] if step < onset]
+        latest = self.latest()
+        looks = latest[-1][0] / max(latest[-1][0] - latest[0][0] + 1, _RECENT_STEPS)
+        return _is_clear_rise(before or [usual], [value for _, value in latest], looks)
+
     def onset(self, bound: float) -> int:
         """The step from which on the values lie above `bound` most consistently."""
         onset, balance, best = self.points[-1][0], 0, 0
@@ -224,7 +232,12 @@ class Detector:
             return None
         lowest = min(loss for _, loss in losses[first:])
         found = self._if_it_lasted(None, lowest)
-        return replace(found, step=end) if found and lowest > _CUT_SHORT_RISE * abs(found.details["usual"]) else None
+        if found is None or lowest <= _CUT_SHORT_RISE * abs(found.details["usual"]):
+            return None
+        before = [loss for step, loss in losses if step < found.details["onset"]]
+        after = [lowest] * max(len(losses) - len(before), 2)  # an explosion's own swings are not the run's noise
+        is_clear = _is_clear_rise(before or [found.details["usual"]], after)
+        return replace(found, step=end) if is_clear else None
 
     def blow_up(self) -> int | None:
         """The step at which the loss or the gradient norm shot up, if it has stayed up since."""
@@ -305,6 +318,8 @@ class Detector:
             return None
         usual = level if held - level > _SUDDEN_RISE * abs(level) else best
         onset = losses.onset(usual + _ONSET_SHARE * (held - usual))
+        if not losses.has_clearly_risen(onset, usual):
+            return None
         return self._diverged(step, "loss", min([onset, *shocks[:1]]), usual, losses.now)
 
     def _norm_diverged(self, step: int, norm: float) -> Incident | None:
@@ -319,6 +334,8 @@ class Detector:
         if learning and held < _NORM_RISE_WHILE_LEARNING * level:
             return None  # the model has found its way off a plateau
         onset = norms.onset(min(sqrt(level * held), _NORM_ONSET * level))
+        if not norms.has_clearly_risen(onset, level):
+            return None
         return self._diverged(step, "grad_norm", onset, level, norms.now)
 
     def _diverged(self, step: int, signal: str, onset: int, usual: float, value: float) -> Incident:
@@ -343,6 +360,30 @@ class Detector:
         series, usual = self._series(excursion), excursion["usual"]
         allowed = min(_BACK_SHARE * (excursion["value"] - usual), max(abs(usual), self._least_rise()))
         return bool(series.now < usual + allowed and series.points[len(series.range)][0] > excursion["step"])
+
+
+def _is_clear_rise(before: list[float], after: list[float], looks: float = 1) -> bool:
+    """Whether the values `after` lie above the later half of those `before` by more than chance explains.
+
+    This takes means, since a quantile leaps where batches are of two kinds, such as with a wrong answer and without.
+    The noise of a loss or a norm grows with its level, so where all values are positive, their ratios are compared.
+    """
+    if min(*before, *after) > 0:
+        before = [log(each) for each in before]
+        after = [log(each) for each in after]
+    earlier = Noise(before if len(before) > 2 else [])  # one gap may as well be the start of the rise
+    later = Noise(after)
+    settled = before[-max(len(before) // 2, _RANGE_FOR_LEVELS) :]
+    rise = sum(after) / len(after) - sum(settled) / len(settled)
+    error = hypot(_error(len(settled), earlier, later), _error(len(after), later, earlier))
+    return rise > chance_bound(len(before) + len(after), max(looks, 1)) * error
+
+
+def _error(count: int, own: Noise, other: Noise) -> float:
+    """The standard error of one side's mean. A few values may be calm by chance, so then the other's noise counts."""
+    if count < _RANGE_FOR_LEVELS:
+        return max(own.error(count), other.error(count))
+    return own.error(count)
 
 
 def blow_up_advice(step: int) -> str:

@@ -3,21 +3,24 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import combinations, pairwise
-from math import isclose
+from itertools import combinations
+from math import hypot, isclose, sqrt
 from statistics import median
 
 from ..incidents import Incident, finding
-from .curve import curve_of, finite_series
+from .curve import Curve, curve_of, finite_series
 from .facts import Facts
 from .log import Log
 from .meanings import direction
+from .noise import Noise, chance_bound
 
 Series = list[tuple[int, float]]
 
 _NO_MEASURE = re.compile(r".*_(runtime|per_second|time|num_tokens|frac_non_finite_\w+)")
 _RISE, _RISE_OF_FIRST = 0.15, 0.05  # of the best evaluation loss, and of the first
 _FEWEST_EVALUATIONS = 3
+_EVALUATIONS_TO_SMOOTH = 8
+_UNSEEN_WOBBLE = 0.6  # of the best loss, divided by the evaluations since: a rise that may look smooth by chance
 _GAIN = 0.002  # of a task metric's value
 _LEAST_FACTOR, _SMALL_FACTOR = 2, 3
 _FACTOR_TOLERANCE, _SMALL_FACTOR_TOLERANCE = 0.2, 0.07  # dropout and augmentation can double a training loss too
@@ -43,7 +46,7 @@ def overfitting(log: Log, facts: Facts) -> Iterator[Incident]:
     keys = evaluation_losses(log)
     sets = {key: finite_series(log, key) for key in (["eval_loss"] if "eval_loss" in keys else keys)}
     explained = any(code in facts.said for code in ("diverged", "non_finite_weights"))
-    if not sets or log.is_rl() or explained or not all(map(_has_risen, sets.values())):
+    if not sets or log.is_rl() or explained or not all(_has_risen(log, each) for each in sets.values()):
         return
     key, losses = next(iter(sets.items()))
     (best_step, best), (step, last) = min(losses, key=lambda point: point[1]), losses[-1]
@@ -72,16 +75,42 @@ def overfitting(log: Log, facts: Facts) -> Iterator[Incident]:
     )
 
 
-def _has_risen(losses: Series) -> bool:
+def _has_risen(log: Log, losses: Series) -> bool:
     """The last value is far above the best, the one before it is on its way, and neither is a wobble."""
     values = [value for _, value in losses]
     if len(values) < _FEWEST_EVALUATIONS:
         return False
     best = min(values)
-    after = values[values.index(best) :]
-    rise, dips = after[-1] - best, [a - b for a, b in pairwise(after) if a > b]
-    least = max(_RISE * abs(best), _RISE_OF_FIRST * abs(values[0]), 2 * median(dips or [0]))
-    return len(after) >= _FEWEST_EVALUATIONS and rise > least and after[-2] - best > least / 3
+    turn = values.index(best)
+    after = values[turn:]
+    rise = after[-1] - best
+    least = max(_RISE * abs(best), _RISE_OF_FIRST * abs(values[0]))
+    if len(after) < _FEWEST_EVALUATIONS or rise <= least or after[-2] - best <= least / 3:
+        return False
+    reach = int(len(values) >= _EVALUATIONS_TO_SMOOTH)  # the best of many is a lucky one, so its neighbours count too
+    steady_rise = median(values[-1 - reach :]) - median(values[max(turn - reach, 0) : turn + reach + 1])
+    if steady_rise <= _wobble(values, turn) * chance_bound(len(values), looks=len(values)):
+        return False
+    # A few evaluations say little about their own noise, so a small rise counts only if the training loss fell.
+    if rise > _UNSEEN_WOBBLE * abs(best) / (len(after) - 1):
+        return True
+    training = curve_of(log, "loss").between(losses[turn][0], losses[-1][0])
+    return Curve(training.points).trend() < 0
+
+
+def _wobble(values: list[float], turn: int) -> float:
+    """The noise of a gap between two evaluations, at the level of the best one, which stands at `turn`.
+
+    So few values bend too much for `Noise`. What counts here is each move against the shape of a U, after the first
+    quarter: a rise before the best, or a fall after it.
+    """
+    moves = []
+    for at in range(min(len(values) // 4, turn), len(values) - 1):
+        before, after = values[at : at + 2]
+        if (after > before) == (at < turn):
+            level = max(abs(before), abs(after))
+            moves.append((after - before) * abs(values[turn]) / level if level else 0.0)
+    return hypot(*moves) / sqrt(max(len(moves), 1))
 
 
 def _improved_after(log: Log, key: str, step: int) -> bool:
@@ -101,7 +130,7 @@ def misscaled(log: Log, facts: Facts) -> Iterator[Incident]:
         at = bisect_left(points, (step,))
         if step and (near := points[max(at - reach + 1, 0) : at + reach + 1]) and near[0].step <= step:
             ratios.append(median(each.value for each in near) / loss)
-    factor = round(min(median(ratios), 2**20)) if len(ratios) >= _FEWEST_EVALUATIONS else 0
+    factor = round(min(max(0, median(ratios)), 2**20)) if len(ratios) >= _FEWEST_EVALUATIONS else 0
     tolerance = _SMALL_FACTOR_TOLERANCE if factor <= _SMALL_FACTOR else _FACTOR_TOLERANCE
     near_it = sum(isclose(each, factor, rel_tol=tolerance) for each in ratios)
     if factor >= _LEAST_FACTOR and near_it >= max(0.8 * len(ratios), _FEWEST_EVALUATIONS):
@@ -147,7 +176,10 @@ def against_the_loss(log: Log, metric: str, greater_is_better: bool) -> Iterator
         for first, last in zip(pairs[0], pairs[-1], strict=True)
     ]
     both = [a[0] > b[0] and a[1] > b[1] for a, b in combinations(pairs, 2)]
-    is_sure = min(falls) > _CLEAR_CHANGE or (len(pairs) > _FEWEST_EVALUATIONS + 1 and min(falls) > 0)
+    noise = Noise([score for _, score in pairs])
+    is_clear = pairs[0][1] - pairs[-1][1] > noise.bound() * noise.deviation * sqrt(2)
+    is_long = len(pairs) > _FEWEST_EVALUATIONS + 1
+    is_sure = (min(falls) > _CLEAR_CHANGE and is_clear) or (min(falls) > 0 and is_long)
     if is_sure and sum(both) >= _AGREEMENT * len(both):
         change = f"from {way * pairs[0][1]:.4g} to {way * pairs[-1][1]:.4g}"
         yield backwards(metric, greater_is_better, f"it went steadily {change} while {beside} fell")

@@ -1,11 +1,13 @@
 """Whether the training loss and the gradients show a run that has stopped learning, or has lost what it had learnt."""
 
 from collections.abc import Iterator
+from math import log1p, prod
 
 from ..incidents import Incident, finding
 from .curve import Curve, curve_of
 from .facts import Facts
 from .log import Log, Row
+from .noise import RARE
 from .rewarding import signal_share
 
 _STRETCH, _STRETCH_ROWS, _FEWEST_STEPS = 0.1, 3, 10
@@ -24,16 +26,24 @@ def lost_ground(log: Log, facts: Facts) -> Iterator[Incident]:
     *stretches, end = loss.stretches(_STRETCH, _STRETCH_ROWS)
     first, level = loss.first(0), end.quantile(0.5)
     least = min(_RISE_OF_OPENING * abs((stretches or [first])[0].quantile(0.5)), _ENOUGH_RISE)
-    late_noise = max(Curve(each.points).noise for each in (end, loss.last(1 / 3, _STRETCH_ROWS)))
+    lowest = sorted(loss.parts(_STRETCH_ROWS), key=lambda each: each.quantile(0.5))
+    ratios = loss.logarithmic()
+
+    def in_ratios(part: Curve) -> Curve:
+        return ratios.between(part.points[0].step, part.points[-1].step)
 
     def is_far_below(earlier: Curve) -> bool:
-        """A blow-up between the two is not their noise. A run may blow up in its first steps, so one row counts too."""
-        reached, noise = earlier.quantile(0.5), max(late_noise, Curve(earlier.points).noise)
+        """A run may blow up in its first steps, so one row counts too."""
+        reached = earlier.quantile(0.5)
         rise = max((_RISE_OVER_FIRST_ROW if earlier is first else _RISE) * abs(reached), least)
-        is_clear = Curve(end.points, noise).exceeds(Curve(earlier.points, noise))
-        return is_clear and level > reached + rise and end.points[-1].value > reached + rise / 2
+        if level <= reached + rise or end.points[-1].value <= reached + rise / 2:
+            return False
+        by = 0.0
+        if earlier is first:  # one row may be an outlier, which no standard error foresees
+            by = rise / 2 if ratios is loss else log1p(rise / reached) / 2
+        ends = (end, loss.last(3 * _STRETCH, _STRETCH_ROWS))
+        return any(in_ratios(each).exceeds(in_ratios(earlier), by=by, looks=len(lowest)) for each in ends)
 
-    lowest = sorted(stretches, key=lambda each: each.quantile(0.5))[:1]
     if best := next(filter(is_far_below, [*lowest, first]), None):
         reached = best.quantile(0.5)
         step = best.points[-1].step
@@ -62,6 +72,9 @@ def no_gradient(log: Log, facts: Facts) -> Iterator[Incident]:
         return
     flat = curve_of(log, norm).since(lambda value: value == 0)
     if flat.steps < _FLAT_STEPS or len(flat) < _FLAT_ROWS:
+        return
+    # A row has the norm of its last step only, and that step's groups may have been the ones without signal.
+    if is_rl and prod(1 - (signal_share(log.rows[each.step]) or 0) for each in flat.points) > RARE:
         return
     onset = flat.points[0].step
     progress = Curve([each for each in curve_of(log, "reward" if is_rl else "loss").points if each.step >= onset])

@@ -1,18 +1,23 @@
 """What the logged rewards of GRPO and RLOO say: which function is dead, and how much of the compute taught nothing."""
 
 from collections.abc import Iterator
-from math import isfinite, isnan
+from math import isfinite, isnan, sqrt
 
 from ..incidents import Incident, finding, listed
 from .curve import Curve, curve_of
 from .facts import Facts
 from .log import Log, Row
 from .meanings import is_about_form, is_penalty
+from .noise import RARE, SURE
 
 FEWEST_STEPS = 20
 _ROUNDING = 1e-6
 _MOST, _NEARLY_ALL = 0.5, 0.8
+_SURELY_WASTED = 0.75  # what must be left of a warning's share, after all that chance explains
+_ROWS_FOR_NOISE = 4
 _LOG_PROBABILITY_GAP, _VANISHED_WEIGHT, _MISMATCH_STEPS, _MISMATCH_ROWS = 0.05, 0.1, 10, 2
+_USUAL_GAP = 0.025
+_USUAL_WEIGHT = 0.5
 
 
 def reward_functions(log: Log) -> dict[str, str]:
@@ -59,12 +64,19 @@ def wasted(log: Log, facts: Facts) -> Iterator[Incident]:
         f"{shares.mean:.0%} of the compute taught nothing, because all the rewards of a group were equal"
         f"{' or its completions were masked' * facts.masks_truncated}{level}.\nIf most completions fail, give partial "
         "credit, or use easier prompts or more generations; if most succeed, use harder prompts.",
-        severity="info" if rose or shares.mean < _NEARLY_ALL else None,
+        severity="info" if rose or not _is_nearly_all(shares) else None,
         step=log.last_step,
         share=1 - shares.mean,
         wasted_share=shares.mean,
         onset=None,
     )
+
+
+def _is_nearly_all(shares: Curve) -> bool:
+    margin = SURE / sqrt(shares.steps)  # the most that chance can do to a share, even if a rollout serves four steps
+    if len(shares) >= _ROWS_FOR_NOISE:
+        margin = min(margin, shares.margin())
+    return shares.mean >= _NEARLY_ALL and shares.mean - margin > _SURELY_WASTED
 
 
 def dead_functions(log: Log, facts: Facts) -> Iterator[Incident]:
@@ -105,24 +117,31 @@ def _dead_since(log: Log, key: str) -> int | None:
     silence = rewards.since(lambda value: value == 0)
     if silence.steps < FEWEST_STEPS:
         return None
-    if not (before := Curve(rewards.points[: -len(silence)])):
+    before = Curve(rewards.points[: -len(silence)], rewards.noise)
+    if not before:
         return 0
-    return silence.points[0].step if len(silence) > 2 < len(before) and before.quantile(0.5) > 0 else None
+    if min(len(silence), len(before)) <= 2 or before.quantile(0.5) <= 0:
+        return None
+    chance_of_zero = (sum(each.value == 0 for each in before.points) + 1) / (len(before) + 2)
+    is_clear = chance_of_zero ** len(silence) < RARE or before.exceeds(silence)
+    return silence.points[0].step if is_clear else None
 
 
 def mismatch(log: Log, facts: Facts) -> Iterator[Incident]:
     """TRL logs these where a sampler such as vLLM generates, and the trainer corrects for it."""
-    gap, weight = (
-        _lately(curve_of(log, f"sampling/{name}/mean")) if log.is_rl() else None
-        for name in ("sampling_logp_difference", "importance_sampling_ratio")
-    )
-    if gap is not None and gap > _LOG_PROBABILITY_GAP:
+    if not log.is_rl():
+        return
+    gaps = _lately(curve_of(log, "sampling/sampling_logp_difference/mean"))
+    weights = _lately(curve_of(log, "sampling/importance_sampling_ratio/mean"))
+    gap = gaps.quantile(0.5) if gaps else None
+    weight = weights.quantile(0.5) if weights else None
+    if gap is not None and gap > _LOG_PROBABILITY_GAP and _is_too_wide(gaps):
         message = (
             f"the sampler's and the trainer's log-probabilities differ by {gap:.3g} a token, where up to "
             f"{_LOG_PROBABILITY_GAP} is usual, so the model learns from text that it would not have written.\n"
             "Check that the sampler gets the new weights, and has the same dtype, quantization and chat template."
         )
-    elif weight is not None and weight < _VANISHED_WEIGHT:
+    elif weight is not None and weight < _VANISHED_WEIGHT and weights.mean + weights.margin() < _USUAL_WEIGHT:
         message = (
             f"the importance weights have fallen to {weight:.3g} on average, where they should be near 1, so most of "
             'the gradient is lost.\nWeigh each token by itself, with vllm_importance_sampling_mode="token_truncate".'
@@ -132,7 +151,13 @@ def mismatch(log: Log, facts: Facts) -> Iterator[Incident]:
     yield finding("rollout_mismatch", message, step=log.last_step, logp_difference=gap, importance_weight=weight)
 
 
-def _lately(curve: Curve) -> float | None:
+def _is_too_wide(gaps: Curve) -> bool:
+    """Whether no row is within the limit, or their mean is clearly above what is usual."""
+    return gaps.quantile(0) > _LOG_PROBABILITY_GAP or gaps.mean - gaps.margin() > _USUAL_GAP
+
+
+def _lately(curve: Curve) -> Curve:
+    """The end of the curve, with its own noise. It is empty if the curve is too short to judge."""
     if curve.steps < _MISMATCH_STEPS or len(curve) < _MISMATCH_ROWS:
-        return None
-    return curve.last(max(0.25, _MISMATCH_STEPS / curve.steps), _MISMATCH_ROWS).quantile(0.5)
+        return Curve([])
+    return Curve(curve.last(max(0.25, _MISMATCH_STEPS / curve.steps), _MISMATCH_ROWS).points)

@@ -6,9 +6,10 @@ from dataclasses import replace
 from math import isfinite
 from statistics import median
 
-from ..curves.curve import curve_of
+from ..curves.curve import Curve, curve_of
 from ..curves.divergence import ORDINARY_RL_NORM, Detector
 from ..curves.log import Log, count, number
+from ..curves.noise import RARE
 from ..curves.rewarding import is_improving, signal_share, waste
 from ..curves.rollouts import Rollout, RolloutHealth
 from ..incidents import Incident
@@ -18,6 +19,8 @@ _GROUPS, _COMPLETIONS = 2, 8
 _LEVEL_STEPS, _LEVEL_ROWS = 24, 3
 _RECOVERED = {"loss": 0.1, "reward": 0.1, "grad_norm": 2}  # by this multiple of its old level, it may still be worse
 _ENDING, _MOST = 0.1, 0.5
+_BAD_THROUGHOUT = 0.8  # a share of bad cases at which the rest of a run is no better than its episodes
+_TINY = 1e-12
 
 
 class Levels:
@@ -56,9 +59,12 @@ class Levels:
 def divergence(log: Log, rl: bool) -> Iterator[Incident]:
     rows, detector, levels = log.training(), Detector(judge_loss=not rl), Levels(log, rl)
     steps, incidents = [step for step, _ in rows], []
+    has_signal = True
     for step, row in rows:
         norm = row.get("grad_norm")
-        if rl and norm and norm <= ORDINARY_RL_NORM and signal_share(row) == 0:
+        if (share := signal_share(row)) is not None:  # a rollout that serves several steps is logged with the first
+            has_signal = share > 0
+        if rl and norm and norm <= ORDINARY_RL_NORM and not has_signal:
             norm = None  # the KL term alone, which is no measure for the steps that have reward signal
         if found := detector.observe(step, norm, row.get("loss")):
             incidents.append(found)
@@ -93,15 +99,39 @@ def rollouts(log: Log) -> Iterator[Incident]:
         truncated = clipped * completions if clipped is not None and 0 <= clipped <= 1 else None
         found += health.observe(step, Rollout(groups, (share or 0) * groups, completions, truncated), rollouts=steps)
     last = {incident.code: incident for incident in found}
-    yield from (each if last[each.code] is each and health.lasts(each) else _as_it_ended(log, each) for each in found)
+    for episode in found:
+        lasts = last[episode.code] is episode and health.lasts(episode)
+        if _stands_out(log, episode, until=log.last_step if lasts else episode.step):
+            yield episode if lasts else _as_it_ended(log, episode)
     yield from health.finish(previous or 0)
+
+
+def _bad_shares(log: Log, episode: Incident) -> Curve:
+    return waste(log) if episode.is_a("no_reward_signal") else curve_of(log, "completions/clipped_ratio")
+
+
+def _stands_out(log: Log, episode: Incident, until: int) -> bool:
+    """Whether the episode is worse than the rest of the run, by more than chance explains.
+
+    The size of a rollout is only assumed. Where it is smaller, a run of bad luck would pass for an episode.
+    """
+    shares = _bad_shares(log, episode)
+    onset = episode.details["onset"]
+    during = shares.between(onset, until)
+    rest = Curve([each for each in shares.points if not onset <= each.step <= until], shares.noise)
+    if not during or len(rest) < _LEVEL_ROWS or rest.mean - rest.margin() > _BAD_THROUGHOUT:
+        return True
+    looks = shares.steps / during.steps
+    chance = min(abs(rest.mean), 1)
+    error = Curve(rest.points).noise.error(len(during))
+    draws = chance * (1 - chance) / max(error**2, _TINY)  # as many as would make a share as noisy as this one is
+    return looks * chance ** max(draws, len(during)) < RARE or during.exceeds(rest, looks=looks)
 
 
 def _as_it_ended(log: Log, episode: Incident) -> Incident:
     """An episode is over once the bad cases are the minority, or the reward has risen in spite of them."""
     is_silence = episode.is_a("no_reward_signal")
-    shares = waste(log) if is_silence else curve_of(log, "completions/clipped_ratio")
-    share = shares.last(_ENDING).mean
+    share = _bad_shares(log, episode).last(_ENDING).mean
     if share <= _MOST:
         return _over(episode)
     observation, _, remedy = episode.message.partition("\n")

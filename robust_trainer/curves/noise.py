@@ -1,0 +1,83 @@
+"""How much a series varies by chance, and whether a difference is more than that. All rules over curves share this.
+
+Noise is measured on the gaps between neighbours, so that a trend or a change of level is not taken for it.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from math import expm1, hypot, log, sqrt
+
+SURE = 3.5  # standard errors, for one look at a series whose noise is well known
+RARE = 2e-4  # the chance of going that far, for a rule that can count its odds exactly
+_FEWEST_TO_TRIM = 5  # gaps
+_FEWEST_BLOCKS = 7
+_LEAST_INDEPENDENT = 1 / 3  # of the values
+_PRIOR_DEGREES = 2
+
+
+def chance_bound(values: float, looks: float = 1, sure: float = SURE) -> float:
+    """How many standard errors chance explains, in the most extreme of so many `looks` at a series.
+
+    Noise that was measured on few `values` is itself uncertain, which widens the bound as Student's t does.
+    """
+    degrees = values + _PRIOR_DEGREES
+    return sqrt(degrees * expm1((sure**2 + 2 * log(looks)) / degrees))
+
+
+class Noise:
+    """The noise of a series of values."""
+
+    def __init__(self, values: Sequence[float]) -> None:
+        self._values = values
+
+    @cached_property
+    def deviation(self) -> float:
+        """The standard deviation of one value around the trend."""
+        return max(self._of_blocks(1), self._resolution() / sqrt(12))
+
+    def error(self, count: float) -> float:
+        """The standard error of a mean over `count` neighbouring values.
+
+        Neighbours may share their noise, as with reused rollouts or sorted data, and then it averages out more
+        slowly. So the noise is also measured on the means of longer and longer blocks, and the worst counts.
+        """
+        return max(deviation * sqrt(min(size / count, 1)) for size, deviation in self._by_block_size.items())
+
+    def bound(self, looks: float = 1, sure: float = SURE) -> float:
+        """The `chance_bound` of this series, whose values count for less if they share their noise."""
+        count = max(len(self._values), 1)
+        error = self.error(count)
+        independent = (self.deviation / error) ** 2 if error else count
+        return chance_bound(max(independent, _LEAST_INDEPENDENT * count), looks, sure)
+
+    @cached_property
+    def _by_block_size(self) -> dict[int, float]:
+        """The deviation of a block's mean. What goes beyond that of a single value is the curve's shape."""
+        deviations = {1: self.deviation}
+        size = 2
+        while size * _FEWEST_BLOCKS <= len(self._values):
+            deviations[size] = min(self._of_blocks(size), self.deviation)
+            size *= 2
+        return deviations
+
+    def _of_blocks(self, size: int) -> float:
+        """The standard deviation of the mean of `size` neighbours.
+
+        It is a root mean square, because a median or a mean gap is near 0 for a sparse reward, and overlooks a heavy
+        tail. The place of the largest gap is left out, since it may be the very change that a rule asks about.
+        """
+        sums = [0.0, *accumulate(self._values)]
+        gaps = [(sums[at + size] - 2 * sums[at] + sums[at - size]) / size for at in range(size, len(sums) - size)]
+        if len(gaps) < 2:
+            return sum(map(abs, gaps)) / sqrt(2)
+        if len(gaps) >= _FEWEST_TO_TRIM:
+            largest = gaps.index(max(gaps, key=abs))
+            del gaps[max(largest - size + 1, 0) : largest + size]
+        slope = sum(gaps) / len(gaps)
+        return hypot(*(gap - slope for gap in gaps)) / sqrt(2 * len(gaps) - 2)
+
+    def _resolution(self) -> float:
+        """The step between the values of a series that takes only a few. Such values often repeat by chance."""
+        gaps = {abs(after - before) for before, after in pairwise(self._values)}
+        return min(gaps - {0}, default=0.0) if 0 in gaps else 0.0
