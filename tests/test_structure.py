@@ -96,3 +96,18 @@ def test_every_exported_name_exists():
     released = {"GRPOTrainer", "GuardConfig", "GuardMixin", "Incident", "RLOOTrainer", "SFTTrainer", "Trainer"}
     assert {*released, "TrainingFault", "audit_packing", "Check", "UnsupportedRelease"} <= set(robust_trainer.__all__)
     assert all(getattr(robust_trainer, name).__name__ == name for name in robust_trainer.__all__)
+
+
+def codes_built_in(file):
+    """The codes for which this file makes an incident, with `finding`, `run.finding` or `replace`."""
+    calls = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)]
+    first_arguments = [call.args[0] for call in calls if ast.unparse(call.func).endswith("finding") and call.args]
+    keywords = [each.value for call in calls for each in call.keywords if each.arg == "code"]
+    constants = (node for each in first_arguments + keywords for node in ast.walk(each))
+    return {node.value for node in constants if isinstance(node, ast.Constant)} & DEFAULT_SEVERITY.keys()
+
+
+def test_each_code_is_built_in_one_file():
+    built = {module: codes_built_in(file) for module, file in MODULES.items()}
+    places = {code: [module for module in built if code in built[module]] for code in DEFAULT_SEVERITY}
+    assert {code: modules for code, modules in places.items() if len(modules) != 1} == {}
