@@ -4,7 +4,7 @@ import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 Severity = Literal["info", "warning", "error"]
@@ -120,6 +120,10 @@ class Incident:
     def is_a(self, *codes: Code) -> bool:
         """Whether it has one of these built-in codes. Unlike `==`, this lets a type checker find a misspelt one."""
         return self.code in codes
+
+    def with_severity(self, severity: Severity) -> "Incident":
+        """The same incident at another severity than its code's default, where the evidence calls for that."""
+        return replace(self, severity=severity)
 
     def __str__(self) -> str:
         body = "\n  ".join(printable(line) for line in (*self.message.split("\n"), *manual_entry(self.code)))

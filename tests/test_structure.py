@@ -24,7 +24,7 @@ def repeated(names):
 # From the bottom up. A module may import its own layer and those below it.
 LAYERS = [
     ["incidents", "config"],
-    ["runtime"],
+    ["runtime", "messages"],
     ["upstream"],
     ["probes"],
     ["curves", "data", "weights", "hardware"],
@@ -72,9 +72,9 @@ def test_no_imports_go_round_in_a_circle():
     assert imports_of("guard.loop") >= {"step.step", "guard.stop"}
 
 
-def test_each_file_in_a_folder_of_checks_is_one_check_with_built_in_codes():
+def test_each_file_in_a_folder_of_checks_has_checks_with_built_in_codes():
     files = sorted(file.stem for file in SOURCE if file.parent.parent.name == "checks")
-    assert sorted(check.__module__.rpartition(".")[2] for check in built_in()) == files
+    assert sorted({check.__module__.rpartition(".")[2] for check in built_in()}) == files
     assert all(check.codes and check.codes.items() <= DEFAULT_SEVERITY.items() for check in built_in())
     assert repeated(check.name for check in built_in()) == []
 

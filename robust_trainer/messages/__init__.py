@@ -1,0 +1,1 @@
+"""The wording of each incident that more than one part of the package reports. Nothing here imports torch."""
