@@ -30,7 +30,7 @@ from kit import real
 from kit.faults import trained
 from robust_trainer.checks.runner import Runner
 from robust_trainer.upstream.transformers.seams import Seams
-from robust_trainer.weights.save_observer import Witness
+from robust_trainer.weights.save_observer import SaveObserver
 
 CODES = {
     "adapter_misconfigured",
@@ -129,7 +129,7 @@ def timed(action, *args):
 def save_times(trainer, is_guarded, save, *args, flushes=False):
     """The time of a whole save, and that of upstream's writer together with the proof, if there is one."""
     trainer.guard = type(trainer.guard)(enabled=is_guarded)
-    with clocked(*((Witness, "write") if is_guarded else (transformers.Trainer, "_save"))) as written:
+    with clocked(*((SaveObserver, "write") if is_guarded else (transformers.Trainer, "_save"))) as written:
         whole = timed(save, *args) + (timed(os.sync) if flushes else 0)
     shutil.rmtree("out")
     return whole, written[0]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from types import SimpleNamespace
 
-from robust_trainer.checks.learning.review import Review
+from robust_trainer.checks.training.review import Review
 from robust_trainer.curves.divergence import ORDINARY_RL_NORM, Detector
 from robust_trainer.curves.log import Log, rows_by_step
 from robust_trainer.curves.rollouts import RolloutHealth

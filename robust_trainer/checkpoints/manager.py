@@ -18,7 +18,7 @@ from ..step.step import Stepper
 from ..upstream.kinds import is_rl
 from ..upstream.transformers import layout, saving
 from ..upstream.transformers.seams import Seam, Seams
-from ..weights.save_observer import Witness
+from ..weights.save_observer import SaveObserver
 from . import verify
 from .best import Best
 from .history import CheckpointHistory
@@ -68,7 +68,7 @@ class CheckpointManager:
         self._latest: Save | None = None
         self._pending_at_latest: list[str] = []
         self._warned_of: Save | None = None
-        self._witness: Witness | None = None
+        self._save_observer: SaveObserver | None = None
         self._withheld_save = False
         self._evaluation_scanned_at = -1
         skips = Skips(total=origin.state.skipped_steps, in_a_row=origin.state.consecutive_skips)
@@ -169,7 +169,7 @@ class CheckpointManager:
         try:
             with (
                 context.progress.doing("save"),
-                context.witnessed(save.target, is_checkpoint=True) as self._witness,
+                context.observing_save(save.target, is_checkpoint=True) as self._save_observer,
                 self._rescues_hidden(),
             ):
                 result = save.write(partial(call, *args, **kwargs), before_state=keep_best)
@@ -252,9 +252,9 @@ class CheckpointManager:
         return control
 
     def _prove(self, save: Save) -> None:
-        witness = self._witness
-        self._witness = None
-        for proof in witness.proofs() if witness else ():
+        observer = self._save_observer
+        self._save_observer = None
+        for proof in observer.proofs() if observer else ():
             if proof.is_checkpoint and proof.has_failed:
                 save.note_missing_weights()
                 self._add(save)

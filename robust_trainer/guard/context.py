@@ -22,7 +22,7 @@ from ..upstream.transformers.saving import RotationSwitch
 from ..upstream.transformers.trackers import has_tracker_callback
 from ..upstream.trl.chat import Given
 from ..upstream.trl.preparing import Preparation
-from ..weights.save_observer import Witness
+from ..weights.save_observer import SaveObserver
 from ..weights.scan import Baseline
 from .journal import History, Journal
 
@@ -54,7 +54,7 @@ class Memory:
     surveyor: Surveyor = field(default_factory=Surveyor)
     baseline: Baseline | None = None
     batches_tracked: dict[str, int] = field(default_factory=dict)
-    witness: Witness | None = None  # only while a save is under way
+    save_observer: SaveObserver | None = None  # only while a save is under way
     history: History = field(default_factory=History)
     last_good: Path | None = None
     rotation: RotationSwitch = field(default_factory=RotationSwitch)
@@ -158,14 +158,14 @@ class Context:
         return Runner(run, ranks, record, self.memory.checks, self.memory.surveyor)
 
     @contextmanager
-    def witnessed(self, folder: Any, is_checkpoint: bool = False) -> Iterator[Witness]:
-        """Has the models that are saved in the block watched by a new witness."""
-        memory, outer = self.memory, self.memory.witness
-        memory.witness = Witness(self.trainer, memory.batches_tracked, folder, is_checkpoint)
+    def observing_save(self, folder: Any, is_checkpoint: bool = False) -> Iterator[SaveObserver]:
+        """Has the models that are saved in the block watched by a new observer."""
+        memory, outer = self.memory, self.memory.save_observer
+        memory.save_observer = SaveObserver(self.trainer, memory.batches_tracked, folder, is_checkpoint)
         try:
-            yield memory.witness
+            yield memory.save_observer
         finally:
-            memory.witness = outer
+            memory.save_observer = outer
 
     @property
     def steps_done(self) -> int:

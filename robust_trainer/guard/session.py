@@ -21,7 +21,7 @@ from ..step.metrics import is_guard_key
 from ..step.rewards import Rewards
 from ..upstream.transformers import notebook, saving, training_loop
 from ..upstream.transformers.seams import Args, Argument, Kwargs, Seam, Seams
-from ..weights.save_observer import Witness
+from ..weights.save_observer import SaveObserver
 from .context import Context
 from .journal import graded
 from .loop import Loop, LoopCall, unguarded
@@ -131,8 +131,8 @@ class Session:
         training = self._loop.training if self._loop else None
         if training and training.checkpoints.is_saving:  # the weights have just been scanned
             return call(*args, **kwargs)
-        with self._proving(args, kwargs) as witness:
-            return weight_scans.save_if_finite(self._context, partial(call, *args, **kwargs), witness.stand_down)
+        with self._proving(args, kwargs) as observer:
+            return weight_scans.save_if_finite(self._context, partial(call, *args, **kwargs), observer.cancel)
 
     def own_save_model(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """A subclass's `save_model`, which may write more files after upstream's, or all of them."""
@@ -140,20 +140,20 @@ class Session:
             return call(*args, **kwargs)
 
     def write_model(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        with self._proving(args, kwargs) as witness:
-            return witness.write(call, args, kwargs)
+        with self._proving(args, kwargs) as observer:
+            return observer.write(call, args, kwargs)
 
     @contextmanager
-    def _proving(self, args: Args, kwargs: Kwargs) -> Iterator[Witness]:
+    def _proving(self, args: Args, kwargs: Kwargs) -> Iterator[SaveObserver]:
         """The outermost call of a save reports its proofs."""
         context = self._context
-        if context.memory.witness is not None:
-            yield context.memory.witness
+        if context.memory.save_observer is not None:
+            yield context.memory.save_observer
             return
-        with context.witnessed(Argument.OUTPUT_DIR.of(args, kwargs)) as witness, context.progress.doing("save"):
-            yield witness
+        with context.observing_save(Argument.OUTPUT_DIR.of(args, kwargs)) as observer, context.progress.doing("save"):
+            yield observer
         checks = self._checks()
-        for proof in witness.proofs():
+        for proof in observer.proofs():
             checks.call("on_model_saved", context.steps_done, proof)
 
     def _close_monitor(self, handled: BaseException | None) -> None:

@@ -18,7 +18,7 @@ import torch
 
 from ..incidents import printable, shorten
 from ..upstream import releases
-from .probes import PROBES, matmul_precision
+from .computations import COMPUTATIONS, matmul_precision
 from .selfcheck import BATCH_SIZES, DTYPES, full_check
 
 
@@ -60,7 +60,7 @@ def examine(devices: Sequence[torch.device], repeats: int) -> dict[str, Any]:
 
 
 def _examine_device(device: torch.device, repeats: int) -> dict[str, Any]:
-    rows = [_row(operation, device, dtype, repeats) for dtype, operation in product(DTYPES, PROBES)]
+    rows = [_row(operation, device, dtype, repeats) for dtype, operation in product(DTYPES, COMPUTATIONS)]
     # A GPU that answers nothing may not tell its name either.
     named = device.type == "cuda" and any(row["runs"] for row in rows)
     return {

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ..incidents import Incident, finding
-from .probes import PROBES, Probe, tolerance
+from .computations import COMPUTATIONS, Computation, tolerance
 
 # Above what rounding explains even where float32 products are computed in bfloat16.
 GROSS_ERROR = 0.1
@@ -55,8 +55,8 @@ class Measurement(NamedTuple):
 def quick_check(device: torch.device, rank: int = 0, *, seed: int = 0) -> list[Incident]:
     """The short form: nothing for a sound device, and else one `device_mismatch`."""
     failures = []
-    for operation, size in product(PROBES, (64, 1024)):
-        probe = PROBES[operation](np.random.default_rng(seed), torch.float32, size, 16)
+    for operation, size in product(COMPUTATIONS, (64, 1024)):
+        probe = COMPUTATIONS[operation](np.random.default_rng(seed), torch.float32, size, 16)
         if (worst := max(_deviation(probe, device) for _ in range(2))).error > GROSS_ERROR:
             failures.append((operation, size, worst))
     return [_mismatch(failures, device, rank)] if failures else []
@@ -65,17 +65,17 @@ def quick_check(device: torch.device, rank: int = 0, *, seed: int = 0) -> list[I
 def full_check(
     operation: str, device: torch.device, dtype: torch.dtype, *, repeats: int, seed: int = 0
 ) -> list[Measurement]:
-    """The long form for one of `PROBES`: a measurement for each of `BATCH_SIZES`."""
+    """The long form for one of `COMPUTATIONS`: a measurement for each of `BATCH_SIZES`."""
     measurements = []
     for size in BATCH_SIZES:
-        probe = PROBES[operation](np.random.default_rng(seed), dtype, size, 128)
+        probe = COMPUTATIONS[operation](np.random.default_rng(seed), dtype, size, 128)
         limit = tolerance(operation, device, dtype, probe.terms)
         runs = [_deviation(probe, device) for _ in range(repeats)]
         measurements.append(Measurement(size, limit, sum(run.error > limit for run in runs), max(runs)))
     return measurements
 
 
-def _deviation(probe: Probe, device: torch.device) -> Deviation:
+def _deviation(probe: Computation, device: torch.device) -> Deviation:
     """The worst in one run of the probe, over its value and its gradients."""
     deviations = []
     for position, (result, reference) in enumerate(zip(probe.run(device), probe.expected, strict=True)):

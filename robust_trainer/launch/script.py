@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config import GuardConfig
 from ..incidents import TrainingFault, printable
-from . import hook, interpreter, preflight
+from . import check_only, hook, interpreter
 
 _NO_TRAINER = (
     "robust_trainer: the script ended without making a transformers or TRL trainer, so nothing was guarded.\n"
@@ -64,11 +64,11 @@ def _train(target: str, arguments: Sequence[str], module: bool) -> int:
 
 
 def _check(target: str, arguments: Sequence[str], module: bool, rehearse: bool) -> int:
-    hook.guard_all(lambda trainer: preflight.stop_at_train(trainer, rehearse))
+    hook.guard_all(lambda trainer: check_only.stop_at_train(trainer, rehearse))
     try:
         interpreter.execute(target, arguments, module=module)
     except TrainingFault as fault:  # from a constructor, which prepares and audits the data
-        print(preflight.findings([fault.incident]))
+        print(check_only.findings([fault.incident]))
         return 1
     except SystemExit as error:
         if _is_failure(error):

@@ -12,7 +12,7 @@ from ..upstream import engines
 from ..upstream.torch import optimizer
 from ..upstream.torch.tensors import named_weights, plain_name
 from ..upstream.transformers.seams import Argument, Seam, Seams
-from ..weights import replicas, trained
+from ..weights import proof, replicas
 from ..weights.scan import SCAN, Baseline, Count, scan
 from ..weights.tensor_files import flattened
 
@@ -26,7 +26,7 @@ def take_baseline(context: Context) -> None:
     if context.engine.sharded:  # a rank may later see a shard or the whole tensor, so counts cannot be compared
         everyones = (item for each in context.ranks.gather(counts) for item in each.items())
         counts = {name: Count(*(math.inf if each else 0 for each in count)) for name, count in everyones}
-    context.memory.batches_tracked = trained.batches_tracked(context.trainer.model)
+    context.memory.batches_tracked = proof.batches_tracked(context.trainer.model)
     context.memory.baseline = Baseline(tensors, counts)
 
 

@@ -30,7 +30,7 @@ class _Look(NamedTuple):
     stamps: Stamps
 
 
-class Witness:
+class SaveObserver:
     """Nothing here waits for another rank, and only a rank that writes the model does anything."""
 
     def __init__(self, trainer: Trainer, tracked: Mapping[str, int], folder: Any, is_checkpoint: bool = False) -> None:
@@ -51,7 +51,7 @@ class Witness:
         self._look(folder, gathered)
         return result
 
-    def stand_down(self) -> None:
+    def cancel(self) -> None:
         """The model is not being saved after all."""
         self._is_on = False
 

@@ -16,7 +16,7 @@ import kit
 from kit.faults import trained
 from robust_trainer import Check, TrainingFault
 from robust_trainer.checks.machine.device import Device
-from robust_trainer.launch.preflight import vet
+from robust_trainer.launch.check_only import vet
 
 ROOT = Path(__file__).parents[2]
 

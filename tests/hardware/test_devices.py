@@ -10,7 +10,7 @@ import kit
 from kit.faults import poisoned, same_run, trained
 from kit.mishaps import forked
 from robust_trainer import TrainingFault
-from robust_trainer.hardware import probes
+from robust_trainer.hardware import computations
 from robust_trainer.hardware.selfcheck import quick_check
 from robust_trainer.preflight import rehearsal
 from robust_trainer.runtime import randomness
@@ -90,8 +90,8 @@ def test_the_precision_of_products_is_read_from_every_release_of_torch(monkeypat
 
     def job():  # in a process of its own, because the setting cannot be taken back
         torch.set_float32_matmul_precision(setting)
-        assert probes.matmul_precision(torch.device("cuda")) == precision
-        assert probes.tolerance("matmul", torch.device("cuda"), torch.float16, 64) < 0.01
+        assert computations.matmul_precision(torch.device("cuda")) == precision
+        assert computations.tolerance("matmul", torch.device("cuda"), torch.float16, 64) < 0.01
 
     assert forked(job) == 0
 

@@ -5,7 +5,7 @@ import torch
 
 from robust_trainer.cli import main
 from robust_trainer.hardware import doctor
-from robust_trainer.hardware.probes import PROBES
+from robust_trainer.hardware.computations import COMPUTATIONS
 from robust_trainer.upstream import releases
 from tests.hardware import faults
 from tests.hardware.faults import Planted
@@ -33,7 +33,7 @@ def not_ok(result):
 def test_a_sound_machine_passes(examine):
     code, text = examine()
     assert code == 0
-    assert text.count("0/4  ok") == 3 * len(PROBES)
+    assert text.count("0/4  ok") == 3 * len(COMPUTATIONS)
     assert f"torch {releases.installed()['torch']}" in text
     assert text.splitlines()[-1].startswith("Passed: cpu on host")
 

@@ -11,7 +11,7 @@ import torch
 
 import kit
 from robust_trainer import TrainingFault
-from robust_trainer.hardware.probes import PROBES, Probe, tolerance
+from robust_trainer.hardware.computations import COMPUTATIONS, Computation, tolerance
 from robust_trainer.hardware.selfcheck import DTYPES, GROSS_ERROR, full_check, quick_check
 from tests.hardware import faults
 from tests.hardware.faults import Planted
@@ -41,7 +41,7 @@ def switched(setter, value, usual):
         setter(usual)
 
 
-def share_of_tolerance(device, dtype, seeds, operations=PROBES):
+def share_of_tolerance(device, dtype, seeds, operations=COMPUTATIONS):
     """The largest error over these seeds, as a share of its tolerance."""
     runs = (full_check(name, device, dtype, repeats=1, seed=seed) for name in operations for seed in range(seeds))
     return max(each.worst.error / each.tolerance for run in runs for each in run)
@@ -80,8 +80,8 @@ def test_a_nan_result_is_a_mismatch_with_strict_json_details():
 
 
 def test_on_other_devices_a_mismatch_is_a_warning(monkeypatch):
-    run = Probe.run  # there is no such device here, so the CPU computes in its place
-    monkeypatch.setattr(Probe, "run", lambda probe, _: run(probe, CPU))
+    run = Computation.run  # there is no such device here, so the CPU computes in its place
+    monkeypatch.setattr(Computation, "run", lambda probe, _: run(probe, CPU))
     with Planted(faults.CROSS_ENTROPY, faults.zero):
         [incident] = quick_check(torch.device("xpu", 1))
     assert (incident.code, incident.severity, incident.details["device"]) == ("device_mismatch", "warning", "xpu:1")
@@ -103,8 +103,8 @@ def test_a_device_that_cannot_run_the_check_is_not_said_to_have_passed(monkeypat
         [incident] = findings()
     assert incident.code == "check_skipped"
     assert "out of memory" in incident.message
-    run = Probe.run
-    monkeypatch.setattr(Probe, "run", lambda probe, _: run(probe, torch.device("meta")))
+    run = Computation.run
+    monkeypatch.setattr(Computation, "run", lambda probe, _: run(probe, torch.device("meta")))
     assert [incident.code for incident in findings()] == ["check_skipped"]
 
 
@@ -203,7 +203,7 @@ def test_tf32_widens_the_tolerance_of_float32_products_only(monkeypatch):
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
 def test_a_sound_gpu_stays_well_inside_the_tolerances(dtype, precision):
     with setting(torch.backends.cuda.matmul, "fp32_precision", precision):
-        shares = {name: share_of_tolerance(CUDA, dtype, seeds=100, operations=[name]) for name in PROBES}
+        shares = {name: share_of_tolerance(CUDA, dtype, seeds=100, operations=[name]) for name in COMPUTATIONS}
         assert [incident for seed in range(100) for incident in quick_check(CUDA, seed=seed)] == []
     print(f"{dtype}, {precision}: largest share of the tolerance {shares}")
     assert max(shares.values()) < 0.5, shares

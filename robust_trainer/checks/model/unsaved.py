@@ -8,7 +8,7 @@ from ...upstream.torch import optimizer
 from ...upstream.torch.tensors import all_weights, identity
 from ...upstream.transformers import loading, saving
 from ...upstream.transformers.language_model import without_wrappers
-from ...weights.trained import irreplaceable
+from ...weights.proof import irreplaceable
 from ..base import Run
 from ..moments import ModelCheck
 

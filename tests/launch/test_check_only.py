@@ -9,7 +9,7 @@ from datasets import Dataset
 
 import kit
 import robust_trainer
-from robust_trainer.launch import preflight
+from robust_trainer.launch import check_only
 from tests.launch.processes import RUN, call, torchrun, write
 
 
@@ -20,7 +20,7 @@ def assert_nothing_was_saved():
 
 def vet(trainer, capsys):
     capsys.readouterr()
-    return preflight.vet(trainer), "".join(capsys.readouterr())
+    return check_only.vet(trainer), "".join(capsys.readouterr())
 
 
 @pytest.mark.stackless

@@ -23,7 +23,7 @@ _LABELS = 8
 
 
 @dataclass(frozen=True)
-class Probe:
+class Computation:
     """One computation with its inputs.
 
     Attributes:
@@ -65,12 +65,12 @@ def _rounded(values: Array | float, dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(np.asarray(values, dtype=np.float64)).to(dtype)
 
 
-def _softmax_loss(rng: np.random.Generator, dtype: torch.dtype, batch: int, classes: int) -> Probe:
+def _softmax_loss(rng: np.random.Generator, dtype: torch.dtype, batch: int, classes: int) -> Computation:
     logits, labels = _rounded(rng.standard_normal((batch, classes)), dtype), rng.integers(classes, size=batch)
     odds = np.exp(_exact(logits))
     chances = odds / odds.sum(axis=1, keepdims=True)
     chosen = labels[:, None] == np.arange(classes)
-    return Probe(
+    return Computation(
         inputs=(logits,),
         compute=lambda x: functional.cross_entropy(x, torch.from_numpy(labels).to(x.device, copy=True)),
         seed_gradient=_rounded(batch, dtype),
@@ -79,10 +79,10 @@ def _softmax_loss(rng: np.random.Generator, dtype: torch.dtype, batch: int, clas
     )
 
 
-def _sigmoid_loss(rng: np.random.Generator, dtype: torch.dtype, *shape: int) -> Probe:
+def _sigmoid_loss(rng: np.random.Generator, dtype: torch.dtype, *shape: int) -> Computation:
     logits, labels = _rounded(rng.standard_normal(shape), dtype), rng.integers(2, size=shape).astype(np.float64)
     exact = _exact(logits)
-    return Probe(
+    return Computation(
         inputs=(logits,),
         compute=lambda x: functional.binary_cross_entropy_with_logits(x, _rounded(labels, dtype).to(x.device)),
         seed_gradient=_rounded(labels.size, dtype),
@@ -91,15 +91,15 @@ def _sigmoid_loss(rng: np.random.Generator, dtype: torch.dtype, *shape: int) -> 
     )
 
 
-def _product(rng: np.random.Generator, dtype: torch.dtype, batch: int, width: int) -> Probe:
+def _product(rng: np.random.Generator, dtype: torch.dtype, batch: int, width: int) -> Computation:
     shapes = (batch, width), (width, width // 2), (batch, width // 2)
     left, right, seed_gradient = (_rounded(rng.standard_normal(shape), dtype) for shape in shapes)
     a, b, g = _exact(left), _exact(right), _exact(seed_gradient)
-    return Probe((left, right), torch.matmul, seed_gradient, (a @ b, g @ b.T, a.T @ g), max(batch, width))
+    return Computation((left, right), torch.matmul, seed_gradient, (a @ b, g @ b.T, a.T @ g), max(batch, width))
 
 
 # Each takes a generator, a dtype, a batch size and a width.
-PROBES: dict[str, Callable[[np.random.Generator, torch.dtype, int, int], Probe]] = {
+COMPUTATIONS: dict[str, Callable[[np.random.Generator, torch.dtype, int, int], Computation]] = {
     "cross_entropy": _softmax_loss,
     "two_class_cross_entropy": lambda rng, dtype, batch, _: _softmax_loss(rng, dtype, batch, 2),
     "binary_cross_entropy": lambda rng, dtype, batch, _: _sigmoid_loss(rng, dtype, batch),
