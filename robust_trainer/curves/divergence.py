@@ -386,14 +386,6 @@ def _error(count: int, own: Noise, other: Noise) -> float:
     return own.error(count)
 
 
-def blow_up_advice(step: int) -> str:
-    """What to do about non-finite values that follow a `blow_up`."""
-    return (
-        f"The loss or the gradient norm spiked at step {step} and has stayed up, so the weights were ruined there. "
-        "Go back to a checkpoint from before that spike, with a lower learning_rate or max_grad_norm."
-    )
-
-
 def _spike_finding(step: int, signal: str, value: float, usual: float) -> Incident:
     message = f"the {_NAMES[signal]} was {value:.3g}, where {usual:.3g} is usual. That matters only if it lasts."
     return finding("spike", message, step=step, signal=signal, value=value, usual=usual)

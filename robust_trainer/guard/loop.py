@@ -22,10 +22,11 @@ from ..checks.base import Resumed
 from ..checks.data.steps import asks_for_steps
 from ..hardware import nan_safe
 from ..incidents import KNOWN_CODES, Incident, TrainingFault, check_skipped, finding
+from ..messages.steps import all_steps_skipped
 from ..monitor import endings
 from ..monitor.run_monitor import RunMonitor
 from ..monitor.signals import Interrupt
-from ..step import messages, weight_scans
+from ..step import weight_scans
 from ..step.feed import Feed, NoSteps
 from ..step.metrics import SKIPPED_STEPS, Meter
 from ..step.rewards import Rewards, RolloutCounter
@@ -373,7 +374,7 @@ class Training:
             self.checkpoints.rollback.answer(stepper.as_fault(diverged))
         self.checkpoints.close(has_finished=training_loop.has_finished(context.trainer))
         if done and skipped and not stepper.applied and (skipped >= done or not context.progress.first_step):
-            context.journal.record(messages.skip_limit(done, skipped, whole_run=True))
+            context.journal.record(all_steps_skipped(step=done, count=skipped))
         context.checks.post(self._feed.finish(), done)
         context.checks.call("on_end", done)
         context.checks.exchange()

@@ -1,13 +1,13 @@
 """What is said when a signal or an exception ends a run."""
 
 import signal
-from dataclasses import replace
 from typing import Any
 
 from ..checkpoints.rescue import Rescued
 from ..data import origins
 from ..guard.context import Context
 from ..incidents import TRAINING_SET, Incident, TrainingFault, exception_words, finding
+from ..messages.steps import row_lengths
 from ..step import nan_source
 from ..upstream.torch import tracebacks
 
@@ -41,7 +41,7 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
     in_step = phase in ("data loading", "update") or (batch is not None and phase != "evaluation")
     lines = [text, f"It was raised in the {phase}{f' on rank {ranks.rank}' * (ranks.world > 1)}."]
     if lengths := nan_source.lengths(batch):
-        lines.append(f"The batch has {nan_source.length_words(lengths)}.")
+        lines.append(f"The batch has {row_lengths(lengths)}.")
         details["lengths"] = lengths
     if unsplit:
         lines.append(f"It was not run in pieces, because {unsplit}. Lower max_length or the batch size.")
@@ -62,12 +62,6 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
         return incident
     find = context.rows.of_longest if unsplit else context.rows.of_whole
     return nan_source.blame(lambda: find(batch)).added_to(incident)
-
-
-def survived(crash: Incident) -> Incident:
-    """A `run_crashed` after which `auto_find_batch_size` starts the loop again. In the first step that is its job."""
-    message = f"{crash.message}\nauto_find_batch_size starts the loop again, with a smaller batch."
-    return replace(crash, code="out_of_memory", severity="warning" if crash.step > 1 else "info", message=message)
 
 
 def outcome_of(context: Context, rescued: Rescued) -> tuple[str, dict[str, Any]]:

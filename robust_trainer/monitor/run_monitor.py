@@ -10,6 +10,7 @@ import torch.distributed as dist
 from ..checkpoints.rescue import Rescued
 from ..guard.context import Context
 from ..incidents import Incident, TrainingFault
+from ..messages.steps import restarted_with_smaller_batch
 from . import endings
 from .signals import Signals
 from .status import LogCopy, State, Status
@@ -50,7 +51,7 @@ class RunMonitor:
     def begin_loop(self) -> None:
         """Upstream enters its loop again when `auto_find_batch_size` has caught an exception."""
         if self.crash is not None:
-            self._context.journal.record_alone(endings.survived(self.crash))
+            self._context.journal.record_alone(restarted_with_smaller_batch(self.crash))
         self._context.progress.begin_loop()
         self.crash = None
         self.rescued = endings.NOT_BEGUN

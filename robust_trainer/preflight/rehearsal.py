@@ -16,6 +16,7 @@ from ..data.sample import spread
 from ..data.table import Table
 from ..guard.context import Context, Progress
 from ..incidents import Incident, check_skipped, exception_words, finding
+from ..messages.steps import row_lengths
 from ..probes import no_trace
 from ..probes.no_trace import collating, generators_kept
 from ..runtime.randomness import can_restore_generator
@@ -162,7 +163,7 @@ class Rehearsal:
     def _summary(self, longest: Any, memory: int, seconds: float) -> Incident:
         steps, lengths = schedule.planned_steps(self._trainer, before_train=True), nan_source.lengths(longest)
         message = (
-            f"the longest batch{f' has {nan_source.length_words(lengths)}, and' * bool(lengths)} ran forward and "
+            f"the longest batch{f' has {row_lengths(lengths)}, and' * bool(lengths)} ran forward and "
             f"backward.\nPeak memory: {'about ' * (not _counts_memory(self._device))}{sizes.in_words(memory)}, with "
             f"{sizes.in_words(self._optimizer_bytes)} for the optimizer's state.\n"
             f"A checkpoint: {sizes.in_words(self._checkpoint_bytes)}.\n"

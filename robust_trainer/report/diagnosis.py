@@ -9,13 +9,14 @@ from typing import cast
 from ..checkpoints.inspect import Checkpoint, inspect
 from ..config import GuardConfig
 from ..curves import progress
-from ..curves.divergence import blow_up_advice
 from ..curves.evaluations import wrong_best
 from ..curves.facts import Facts
 from ..curves.log import Log, count
 from ..curves.verdicts import verdicts
 from ..guard.journal import KEPT, graded
-from ..incidents import SEVERITIES, Code, Incident, finding
+from ..incidents import SEVERITIES, Code, Incident
+from ..messages import weights as weight_messages
+from ..messages.steps import blow_up_advice
 from ..monitor.status import State
 from . import endings, faults, trends
 from .guilty import Guilty, guilty_rows
@@ -71,8 +72,7 @@ def diagnose(run: RunFiles) -> Diagnosis:
         and not (newest := run.checkpoints[0]).state.weights_finite
         and not _any(incidents, "non_finite_weights")
     ):
-        message = f"{newest.path.name} holds non-finite weights.\nGo back to an earlier checkpoint."
-        incidents.append(finding("non_finite_weights", message, step=newest.step))
+        incidents.append(weight_messages.in_checkpoint(step=newest.step, name=newest.path.name))
 
     resume_from, passed_over = _way_back(run, incidents, trends.Levels(run.log, rl))
     incidents = _regraded(incidents, run)  # only now, since a silenced code makes no checkpoint sound

@@ -11,7 +11,9 @@ from statistics import median
 from ..curves.curve import tail
 from ..curves.evaluations import evaluation_losses
 from ..curves.log import Log, Row
-from ..incidents import Code, Incident, finding
+from ..incidents import Incident, finding
+from ..messages import steps as step_messages
+from ..messages import weights as weight_messages
 
 Rows = list[tuple[int, Row]]
 
@@ -19,14 +21,6 @@ _SCALER_SEARCH_STEPS = 20  # a loss scaler may overflow this long while it looks
 _ZERO_RATE, _IDLE_ROWS, _IDLE_SHARE = 1e-12, 3, 0.1
 _LASTING_ROWS, _FREQUENT_ROWS, _FREQUENT_SHARE = 3, 10, 1 / 3
 _MEMORISED, _MEMORISED_AT_ONCE, _LEARNT = 0.05, 0.5, 0.7
-_SHARE_CODES: dict[str, Code] = {
-    "frac_non_finite_loss": "non_finite_loss",
-    "frac_non_finite_reward": "non_finite_reward",
-}
-_NAN_REMEDY = (
-    "Go back to a checkpoint from before that step. Use bf16 rather than fp16 or lower learning_rate, "
-    "or run it under `robust-trainer run`, which withholds such a step and names its cause."
-)
 
 
 def no_steps(log: Log) -> Iterator[Incident]:
@@ -63,39 +57,32 @@ def hidden_non_finite(log: Log, rl: bool) -> Iterator[Incident]:
     if fatal := _dead_weights(rows, rl) or (not rl and _vanished_loss(log, rows)):
         yield fatal
     elif not rows and (totals := [step for step, loss in log.series("train_loss") if not isfinite(loss)]):
-        message = f"the run's mean loss is not finite, and no step was logged.\n{_NAN_REMEDY}"
-        yield finding("non_finite_weights", message, step=totals[0], last_good=0)
+        yield weight_messages.logged_mean_loss(step=totals[0])
     else:
         yield from _survived(rows)
     for key in evaluation_losses(log):
         losses = log.series(key)
         if bad := [step for step, loss in losses if not isfinite(loss)]:
-            message = (
-                f"{key} was not finite in {len(bad)} of {len(losses)} evaluations.\n"
-                "If the training loss is fine, look for evaluation rows whose labels are all masked."
-            )
             has_passed = bad[-1] != losses[-1][0]
-            yield finding("non_finite_eval", message, step=bad[0], severity="info" if has_passed else None)
+            yield step_messages.logged_non_finite_evaluations(
+                step=bad[0], key=key, count=len(bad), evaluations=len(losses), has_passed=has_passed
+            )
 
 
 def guard_metrics(log: Log) -> Iterator[Incident]:
     """What a guarded run has counted, in case its incidents are not at hand."""
     rows, skips = log.training(), [(step, n) for step, n in log.series("skipped_steps") if 0 < n < 2**63]
-    more = "\nThe run's incidents.jsonl names the cause: report on its output folder."
     lost = tail(rows, lambda row: row.get("frac_non_finite_loss") == row.get("frac_non_finite_grad") == 1)
     if skips and skips[-1][1] >= log.last_step:
-        yield finding("skip_limit", f"every update was withheld.{more}", step=skips[-1][0])
+        yield step_messages.logged_all_skipped(step=skips[-1][0])
     elif skips:
-        message = f"the guard withheld {skips[-1][1]:.0f} of {log.last_step} updates; the weights are intact.{more}"
-        yield finding("step_skipped", message, step=skips[0][0], skipped_steps=int(skips[-1][1]))
+        yield step_messages.logged_skips(step=skips[0][0], skipped=skips[-1][1], updates=log.last_step)
     elif len(lost) >= 2 and not _finite(lost[-1][1], "grad_norm"):
-        message = f"every loss and gradient from here on was non-finite, and no update was withheld.\n{_NAN_REMEDY}"
-        yield finding("non_finite_weights", message, step=lost[0][0], last_good=_step_before(rows, len(lost) + 1))
+        yield weight_messages.logged_nothing_withheld(step=lost[0][0], last_good=_step_before(rows, len(lost) + 1))
     for key in log.keys(".*frac_non_finite_(loss|grad|reward)"):
         steps = [step for step, share in log.series(key) if share > 0]
         if steps and key != "frac_non_finite_grad":
-            message = f"{key} was above 0 in {len(steps)} of the log's rows.{more}"
-            yield finding(_SHARE_CODES.get(key, "non_finite_eval"), message, step=steps[0])
+            yield step_messages.logged_non_finite_share(step=steps[0], key=key, count=len(steps))
 
 
 def _dead_weights(rows: Rows, rl: bool) -> Incident | None:
@@ -106,18 +93,11 @@ def _dead_weights(rows: Rows, rl: bool) -> Incident | None:
     (step, _), (end, last), good = bad[0], bad[-1], _step_before(rows, len(bad))
     lasting = len(bad) >= _LASTING_ROWS and end - step >= _SCALER_SEARCH_STEPS
     if not _finite(last, "loss") or not _finite(last, "kl") or (last.get("loss") == 0 and (lasting or not rl)):
-        message = (
-            f"from here to the end the log shows a loss of {last.get('loss', 'nothing')}"
-            f"{' with a non-finite gradient norm' if 'grad_norm' in last else ''}: the model computes NaN"
-            f"{', which the logging filter hides' if last.get('loss') == 0 else ''}.\n{_NAN_REMEDY}"
+        return weight_messages.logged_nan_to_the_end(
+            step=step, loss=last.get("loss"), has_grad_norm="grad_norm" in last, last_good=good
         )
-        return finding("non_finite_weights", message, step=step, last_good=good)
     if lasting and (rl or not _learnt(bad)):
-        message = (
-            f"every gradient norm from here to step {end} was non-finite, so the model has stopped learning.\n"
-            "Under fp16 the loss scaler skips all such steps. Use bf16, or lower learning_rate."
-        )
-        return finding("skip_limit", message, step=step, last_good=good)
+        return step_messages.logged_norms_stay_non_finite(step=step, end=end, last_good=good)
     return None
 
 
@@ -138,27 +118,21 @@ def _vanished_loss(log: Log, rows: Rows) -> Incident | None:
     memorised = earlier and min(earlier) < (_MEMORISED if len(earlier) > 1 else _MEMORISED_AT_ONCE)  # it may round to 0
     if memorised or (evaluated and isfinite(evaluated[-1])) or (not earlier and norms != {None}):
         return None
-    message = (
-        f"the loss is exactly 0 from here to the end{f', straight after {earlier[-1]:.3g}' if earlier else ''}. "
-        f"That is how the logging filter shows NaN, unless every label is masked.\n{_NAN_REMEDY}"
-    )
     # The row before may hold the first NaN already, mixed with finite losses.
-    return finding("non_finite_weights", message, step=step, last_good=_step_before(rows, len(zeros) + 1))
+    return weight_messages.logged_zero_to_the_end(
+        step=step, loss_before=earlier[-1] if earlier else None, last_good=_step_before(rows, len(zeros) + 1)
+    )
 
 
 def _survived(rows: Rows) -> Iterator[Incident]:
     if losses := [step for step, row in rows if not _finite(row, "loss")]:
-        message = f"the loss was not finite in {len(losses)} of {len(rows)} log rows, but the run went on."
-        yield finding("non_finite_loss", message, step=losses[0])
+        yield step_messages.logged_non_finite_losses(step=losses[0], count=len(losses), rows=len(rows))
     if norms := [step for step, row in rows if not _finite(row, "grad_norm")]:
         late = sum(step > _SCALER_SEARCH_STEPS for step in norms)
         frequent = late >= max(_FREQUENT_ROWS, _FREQUENT_SHARE * len(rows)) and not _learnt(rows)
-        message = f"the gradient norm was not finite in {len(norms)} of {len(rows)} log rows. " + (
-            "So many steps are lost.\nUse bf16 rather than fp16, or lower learning_rate."
-            if frequent
-            else "Under fp16 that is routine, and the loss scaler skips such a step."
+        yield step_messages.logged_non_finite_norms(
+            step=norms[0], count=len(norms), rows=len(rows), is_frequent=frequent
         )
-        yield finding("step_skipped", message, step=norms[0], severity=None if frequent else "info")
 
 
 def _learnt(rows: Rows) -> bool:

@@ -5,9 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ..curves.divergence import blow_up_advice
 from ..guard.context import Context
-from ..incidents import finding
+from ..messages import steps as messages
 from ..upstream.transformers.seams import Argument, Seam, Seams
 from .metrics import FRAC_LOSS, FRAC_REWARD, Share
 from .oom_split import EvaluationSplitter
@@ -73,11 +72,8 @@ def evaluate(context: Context, rewards: Rewards, loop: Callable[[], Any], prefix
         context.checks.exchange()
     if bad:
         blow_up = run.blow_up() if run else None
-        usual = "Look for rows whose labels are all masked, and for overflow under fp16."
-        message = (
-            f"the loss of {bad:.0f} of {total:.0f} batches of this evaluation was NaN or Inf, so {prefix}_loss does "
-            f"not measure the whole set.\n{usual if blow_up is None else blow_up_advice(blow_up)}"
+        ranks = table[:, 0].nonzero().flatten().tolist()
+        context.journal.record(
+            messages.non_finite_eval(step=step, prefix=prefix, count=bad, batches=total, ranks=ranks, blow_up=blow_up)
         )
-        ranks, share = table[:, 0].nonzero().flatten().tolist(), bad / total
-        context.journal.record(finding("non_finite_eval", message, step=step, prefix=prefix, share=share, ranks=ranks))
     return output

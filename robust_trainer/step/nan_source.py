@@ -54,13 +54,6 @@ def lengths(batch: Any) -> list[int]:
     return []
 
 
-def length_words(found: list[int]) -> str:
-    """Such as "3 rows of 120, 9, 8 tokens"."""
-    longest = [f"{each:,}" for each in sorted(found, reverse=True)]
-    shown = ", ".join(longest[:_LENGTHS]) + ", ..." * (len(found) > _LENGTHS)
-    return f"{len(found):,} row{'s' * (len(found) > 1)} of {shown} tokens"
-
-
 def quotes(search: RowSearch, batches: list[Any], at: int, places: dict[int, list[int]], tokenizer: Any) -> list[str]:
     """The first few documents that are concerned, each from where it differs from other rows."""
     try:

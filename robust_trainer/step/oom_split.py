@@ -14,7 +14,7 @@ import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from ..guard.context import Context
-from ..incidents import finding
+from ..messages import steps as messages
 from ..runtime.randomness import undisturbed
 from ..upstream import engines
 from ..upstream.kinds import is_rl
@@ -235,17 +235,8 @@ class Splitter:
 
     def _report(self, batch: Batch) -> None:
         context, is_training, lengths = self._context, self._mode == "train", nan_source.lengths(batch)
-        what, setting = ("a micro-batch", "train") if is_training else ("a batch of the evaluation", "eval")
-        count = len(self._pieces(batch))
-        incident = finding(
-            "out_of_memory",
-            f"memory ran out in {what}{f' with {nan_source.length_words(lengths)}' * bool(lengths)}. It was run in "
-            f"{count} pieces, to the same result up to rounding, and so will any that is as large.\nThat is slower. To "
-            f"avoid it, lower per_device_{setting}_batch_size or max_length.",
-            phase="training" if is_training else "evaluation",
-            lengths=lengths,
-            pieces=count,
-            size=self._limit(),
+        incident = messages.batch_split(
+            is_training=is_training, lengths=lengths, pieces=len(self._pieces(batch)), size=self._limit()
         )
         if is_training:
             incident = nan_source.blame(lambda: context.rows.of_longest(batch)).added_to(incident)

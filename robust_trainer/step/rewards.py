@@ -16,7 +16,8 @@ from torch import nn
 from ..curves.rollouts import Rollout
 from ..data.search import RowSearch
 from ..guard.context import Context
-from ..incidents import Incident, finding, quoted, shorten
+from ..incidents import Incident, shorten
+from ..messages import steps as messages
 from ..upstream.kinds import RlTrainer, is_rl
 from ..upstream.torch.tensors import edit_counts
 from ..upstream.transformers.seams import Args, Argument, Kwargs, Seam, Seams
@@ -75,13 +76,9 @@ class Scored:
         for name, values, faulty in zip(self.names, self.raw.T.tolist(), self.faulty.T.tolist(), strict=True):
             if rows := [row for row, bad in enumerate(faulty) if bad]:
                 value, text, count = values[rows[0]], shorten(_text(self.completions[rows[0]])), len(rows)
-                message = (
-                    f"the reward function {name} returned {value} for {count} of {len(values)} completions, such as "
-                    f"{quoted(text, 400)}.\nAn infinity counts as the function's lowest or highest finite reward in "
-                    "the group, and NaN as None. Return a finite number, or None where the function does not apply."
+                found = messages.non_finite_reward(
+                    function=name, value=value, completion=text, count=count, completions=len(values)
                 )
-                details: dict[str, Any] = {"function": name, "value": value, "completion": text, "completions": count}
-                found = finding("non_finite_reward", message, **details)
                 if search is not None:
                     guilty = [self.rows[row] for row in rows]
                     found = blame(functools.partial(search.of_prompts, guilty)).added_to(found)

@@ -14,14 +14,16 @@ from ..checks.base import Step
 from ..curves.divergence import ORDINARY_RL_NORM, Detector
 from ..guard.context import Context
 from ..incidents import Incident, check_skipped
+from ..messages import steps as messages
 from ..upstream import deepspeed, engines, user_code
 from ..upstream.kinds import generates_in_step, is_rl
 from ..upstream.torch import optimizer
 from ..upstream.transformers import training_loop
 from ..upstream.transformers.seams import Args, Argument, Kwargs, Seam, Seams
-from . import messages, weight_scans
+from . import weight_scans
 from .decision import Policy, Skips, decide
 from .metrics import Meter
+from .nan_source import Blame
 from .oom_split import StepSplitter
 from .reading import Reading, read
 from .replay import Attempt, Recorder, replay
@@ -253,7 +255,7 @@ class Stepper:
         if at_limit:
             # Weights that give a non-finite loss are at fault themselves, unless it arose in the loss function.
             by_weights = loss is None and not (attempt.culprit and attempt.culprit.kind == "loss")
-            incident = messages.skip_limit(number, self.skips.in_a_row, False, self.detector.blow_up())
+            incident = messages.too_many_skips(step=number, count=self.skips.in_a_row, blow_up=self.detector.blow_up())
             fault = self.as_fault(incident, self._last_sound + (not by_weights))
         self._result = Result(Step(number, loss, norm, outcome), needs_scan, fault, reading.flags[_SIGNAL])
         if skipped:
@@ -266,11 +268,30 @@ class Stepper:
     def _incidents(self, step: Step, attempt: Attempt) -> Iterator[Incident]:
         context, number, world = self._context, step.step, self._context.ranks.world
         if step.outcome == "healed":
-            yield messages.step_retried(number, attempt.ranks, world)
+            yield messages.step_retried(step=number, ranks=attempt.ranks, world=world)
         if step.outcome == "skipped" and attempt.gradients == "non_finite":
             fatal, intact = context.config.on_non_finite == "raise", weight_scans.scan_together(context) is None
-            yield messages.step_skipped(number, attempt, world, fatal, intact, self.detector.blow_up())
+            culprit, blow_up = attempt.culprit, self.detector.blow_up()
+            found = messages.step_skipped(
+                step=number,
+                ranks=attempt.ranks,
+                world=world,
+                source=culprit.details() if culprit else {},
+                recurs=attempt.recurs,
+                weights_intact=intact,
+                blow_up=blow_up,
+            )
+            found = found.with_severity("error") if fatal else found
+            why = "the fault shows in no row of its own" if attempt.recurs else "the step was not replayed"
+            rows = (culprit and culprit.blame) or Blame(None, why)
+            yield rows.added_to(found) if intact and blow_up is None else found
         elif step.outcome == "skipped":
-            yield messages.spike_skipped(number, attempt.reading.norm, world)
+            yield messages.spike_skipped(step=number, grad_norm=attempt.reading.norm, world=world)
         elif step.loss is None and step.grad_norm is not None:
-            yield messages.non_finite_loss(number, attempt.reading)
+            reading = attempt.reading
+            yield messages.non_finite_loss(
+                step=number,
+                count=sum(reading.bad_losses),
+                micro_batches=len(reading.own_losses) * world,
+                ranks=reading.bad_loss_ranks,
+            )

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..guard.context import Context
-from ..incidents import NAMED, Incident, finding, listed
+from ..incidents import Incident
+from ..messages import weights as messages
 from ..upstream import engines
 from ..upstream.torch import optimizer
 from ..upstream.torch.tensors import named_weights, plain_name
@@ -114,20 +115,8 @@ def _bad(context: Context, tensors: Tensors, live: Tensors) -> list[str]:
 
 
 def _incident(context: Context, names: list[str], cause: str, ranks: list[int]) -> Incident:
-    good = context.memory.last_good
-    way_back = f"Resume from {good}, the last good checkpoint" if good else "There is no good checkpoint yet"
-    message = (
-        f"weights hold NaN or Inf: {listed(names)}. They are not saved.\n"
-        f"Likely cause: {cause}.\n{way_back}; max_rollbacks=1 lets a run go back by itself."
-    )
-    return finding(
-        "non_finite_weights",
-        message,
-        step=context.steps_done,
-        tensors=names[:NAMED],
-        cause=cause,
-        last_good_checkpoint=good and str(good),
-        ranks=ranks,
+    return messages.during_training(
+        step=context.steps_done, names=names, cause=cause, last_good=context.memory.last_good, ranks=ranks
     )
 
 
