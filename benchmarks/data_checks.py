@@ -17,7 +17,7 @@ import pyarrow as pa
 import kit
 from benchmarks.packing_audit import peak_memory, quickest
 from kit.heads import bert, pairs, preferring, t5
-from robust_trainer.checks.surveys import Surveyor
+from robust_trainer.checks.surveyor import Surveyor
 from robust_trainer.guard.mixin import preview
 
 LENGTH = 64

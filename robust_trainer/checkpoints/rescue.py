@@ -19,7 +19,7 @@ from ..data.expectations import is_stream
 from ..data.sample import spread
 from ..guard.context import Context, Phase
 from ..incidents import exception_line
-from ..probes.no_trace import collating
+from ..probes.batches import batch_maker
 from ..runtime.randomness import can_restore_generator
 from ..runtime.ranks import Ranks
 from ..step import weight_scans
@@ -235,7 +235,7 @@ def _draws_at_random(trainer: Trainer) -> bool:
     with suppress(Exception):  # the collator may be what ended the run
         if not is_stream(trainer.train_dataset):
             rows = spread(len(trainer.train_dataset), _ROWS_TRIED)
-            with collating(trainer) as collate:
+            with batch_maker(trainer) as collate:
                 return not all(map(torch.equal, _tensors(collate(rows)), _tensors(collate(rows))))
     return False
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from ..upstream.engines import Engine
     from ..upstream.transformers.seams import Seams
-    from ..upstream.trl.chat import Given
+    from ..upstream.trl.chat import TemplatedDataset
     from ..upstream.trl.preparing import Preparation
     from ..weights.proof import Proof
     from .surveys import Survey
@@ -78,7 +78,7 @@ class Run:
     world_size: int
     engine: Engine
     preparations: Sequence[Preparation]
-    given: Given
+    given: TemplatedDataset
     is_preview: bool = False
     resumed: Resumed | None = None
     codes: Mapping[str, Severity] = field(default_factory=dict)
@@ -100,7 +100,7 @@ class Run:
     @property
     def templated(self) -> Any:
         """Until training begins, the dataset to whose conversations TRL applies the chat template; else `None`."""
-        return self.given.dataset if self.trainer.train_dataset is self.given.became else None
+        return self.given.dataset if self.trainer.train_dataset is self.given.prepared else None
 
     @property
     def steps_done(self) -> int:

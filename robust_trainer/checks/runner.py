@@ -20,7 +20,8 @@ from ..runtime.randomness import undisturbed
 from ..runtime.ranks import Ranks
 from ..upstream.transformers.seams import Seams
 from .base import Check, Findings, Part, Resumed, Run
-from .surveys import Survey, Surveyor
+from .surveyor import Surveyor
+from .surveys import Survey
 
 EarlyHook = Literal["before_wrapping", "before_training", "on_preview"]
 StepHook = Literal["on_batch", "on_rollout", "on_loss", "on_gradients", "on_step"]

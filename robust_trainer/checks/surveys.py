@@ -1,18 +1,19 @@
-"""Checks over a whole dataset: all share one pass over it, the ranks divide that pass, and verdicts are remembered."""
+"""Surveys: checks over a whole dataset, which all share one pass over it. The ranks divide that pass."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ..data.table import Block, Table
 from ..incidents import Incident, check_skipped
-from ..runtime.ranks import Ranks
-from .base import Part
 
 
 class BlockReader(NamedTuple):
-    """Has `read` called on each block of `dataset`, as stored, with `input_ids`, these token `columns` and `cells`."""
+    """A request to have `read` called on each block of a stored dataset.
+
+    The block holds `input_ids`, these token `columns`, and these `cells` of any other type.
+    """
 
     dataset: Any
     columns: Sequence[str]
@@ -21,7 +22,7 @@ class BlockReader(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """What a check yields to have datasets read.
+    """A request to have datasets read, which a check yields in place of a finding.
 
     Attributes:
         title: Names the survey, also in `check_skipped`.
@@ -39,90 +40,63 @@ class Survey(NamedTuple):
 Results = list[list[Any]] | Incident  # for each reader; or the `check_skipped` of a survey that failed
 
 
-class _Contribution(NamedTuple):
-    """What one rank has for a survey: its verdict or, failing that, the results of its share."""
+class _Request(NamedTuple):
+    """One reader of a survey, and the list that collects its results."""
 
-    identity: object
-    verdict: list[Incident] | None
-    results: Results
-
-
-class Surveyor:
-    """Carries out surveys, and remembers the last verdict of each."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, _Contribution] = {}
-
-    def parts(self, items: Sequence[Part | Survey], ranks: Ranks) -> list[Part]:
-        """Turns each survey among `items` into this rank's part of it."""
-        surveys = [each for each in items if isinstance(each, Survey)]
-        unsharable = [each for each in surveys if each.identity is None]
-        fresh = [each for each in surveys if each.identity is not None and not self._knows(each)]
-        results = read_share(fresh, ranks.rank, ranks.world) | read_share(unsharable, 0, 1)
-
-        def part(survey: Survey) -> Part:
-            if self._knows(survey):
-                own = self._known[survey.title]
-            elif survey.identity is None:
-                own = _Contribution(None, _conclude(survey, [results[survey.title]]), [])
-            else:
-                own = _Contribution(survey.identity, None, results[survey.title])
-            return Part(survey.title, own, partial(self._settle, survey, own, ranks.world))
-
-        return [part(each) if isinstance(each, Survey) else each for each in items]
-
-    def _knows(self, survey: Survey) -> bool:
-        known = self._known.get(survey.title)
-        return known is not None and survey.identity is not None and known.identity == survey.identity
-
-    def _settle(self, survey: Survey, own: _Contribution, world: int, everyone: list[_Contribution]) -> list[Incident]:
-        peers = [each for each in everyone if each.identity == own.identity]
-        verdict = next((each.verdict for each in (own, *peers) if each.verdict is not None), None)
-        if verdict is None:  # ranks that hold different data cannot share the work
-            shares = [each.results for each in peers] if len(peers) == world else read_share([survey], 0, 1).values()
-            verdict = _conclude(survey, list(shares))
-        if not any(each.is_a("malformed_row") for each in verdict):  # its severity depends on the steps to come
-            self._known[survey.title] = _Contribution(survey.identity, verdict, [])
-        return verdict
+    title: str
+    reader: BlockReader
+    results: list[Any]
 
 
 def read_share(surveys: list[Survey], rank: int, world: int) -> dict[str, Results]:
-    """This rank's results by title, from one pass over its share of each dataset."""
-    results: dict[str, list[list[Any]]] = {each.title: [[] for _ in each.readers] for each in surveys}
+    """Reads this rank's share of each dataset once, and returns the results by the title of their survey."""
+    results: dict[str, list[list[Any]]] = {survey.title: [[] for _ in survey.readers] for survey in surveys}
     failures: dict[str, Incident] = {}
-    by_dataset: dict[int, list[tuple[str, BlockReader, list[Any]]]] = {}
-
-    @contextmanager
-    def attempt(*titles: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            failures.update({title: check_skipped(title, error) for title in titles if title not in failures})
-
+    by_dataset: dict[int, list[_Request]] = {}
     for survey in surveys:
-        for reader, into in zip(survey.readers, results[survey.title], strict=True):
+        for reader, collected in zip(survey.readers, results[survey.title], strict=True):
             if isinstance(reader, BlockReader):
-                by_dataset.setdefault(id(reader.dataset), []).append((survey.title, reader, into))
+                request = _Request(title=survey.title, reader=reader, results=collected)
+                by_dataset.setdefault(id(reader.dataset), []).append(request)
             else:
-                with attempt(survey.title):
-                    into.append(reader(rank, world))
-    for wishes in by_dataset.values():
-        columns = [name for _, reader, _ in wishes for name in reader.columns]
-        cells = [name for _, reader, _ in wishes for name in reader.cells]
-        with attempt(*(title for title, _, _ in wishes)):
-            table = Table(wishes[0][1].dataset).unshuffled()
-            for block in table.blocks(columns, table.share(rank, world), "Checking the data", cells):
-                for title, reader, into in wishes:
-                    with attempt(title):
-                        into.append(reader.read(block.only(reader.columns)))
+                with _noting_failure(failures, [survey.title]):
+                    collected.append(reader(rank, world))
+    for requests in by_dataset.values():
+        with _noting_failure(failures, [request.title for request in requests]):
+            _read_dataset(requests, rank, world, failures)
     return {**results, **failures}
 
 
-def _conclude(survey: Survey, shares: list[Results]) -> list[Incident]:
-    whole = [share for share in shares if not isinstance(share, Incident)]
-    if len(whole) < len(shares):
-        return [share for share in shares if isinstance(share, Incident)][:1]
+def _read_dataset(requests: list[_Request], rank: int, world: int, failures: dict[str, Incident]) -> None:
+    columns = [name for request in requests for name in request.reader.columns]
+    cells = [name for request in requests for name in request.reader.cells]
+    table = Table(requests[0].reader.dataset).unshuffled()
+    for block in table.blocks(columns, table.share(rank, world), "Checking the data", cells):
+        for title, reader, results in requests:
+            with _noting_failure(failures, [title]):
+                results.append(reader.read(block.only(reader.columns)))
+
+
+@contextmanager
+def _noting_failure(failures: dict[str, Incident], titles: list[str]) -> Iterator[None]:
+    """Turns an exception into the `check_skipped` of these surveys, so that the others go on."""
     try:
-        return list(survey.conclude(*([each for part in parts for each in part] for parts in zip(*whole, strict=True))))
+        yield
+    except Exception as error:
+        for title in titles:
+            if title not in failures:
+                failures[title] = check_skipped(title, error)
+
+
+def verdict_of(survey: Survey, shares: list[Results]) -> list[Incident]:
+    """The findings of a survey, from the results of all its shares. If one has failed, that is the only finding."""
+    complete = []
+    for share in shares:
+        if isinstance(share, Incident):
+            return [share]
+        complete.append(share)
+    try:
+        by_reader = [list(chain.from_iterable(parts)) for parts in zip(*complete, strict=True)]
+        return list(survey.conclude(*by_reader))
     except Exception as error:
         return [check_skipped(survey.title, error)]

@@ -27,7 +27,7 @@ class Fingerprinted(NamedTuple):
     rows: Array
 
 
-def settle(trainer: Trainer, records: list[Preparation], passed: dict[str, Any]) -> None:
+def complete_records(trainer: Trainer, records: list[Preparation], passed: dict[str, Any]) -> None:
     """Call after the constructor, which may have changed the datasets outside `_prepare_dataset` too."""
     known, given = preparations_of(trainer, records), {TRAINING_SET: "train", evaluation_name(None): "eval"}
     for name, dataset in datasets_of(trainer).items():

@@ -7,7 +7,7 @@ import numpy as np
 from datasets import Dataset
 
 from ..incidents import Incident, check_skipped, finding
-from . import wrapped
+from . import wrapped_packing
 from .matching import Difference, Matcher
 from .table import Table
 
@@ -119,7 +119,7 @@ def audit(
     truncated = int(np.maximum(lengths - max_length, 0).sum()) if strategy == "bfd" else 0
     del lengths
     if strategy == "wrapped":
-        difference, provable = wrapped.compare(source, packed, pad_token_id), True
+        difference, provable = wrapped_packing.compare(source, packed, pad_token_id), True
     else:
         difference, provable = _match(Matcher(source, packed, strategy, max_length, pad_token_id), eos_token_id)
     incidents = []

@@ -15,15 +15,14 @@ import numpy as np
 import torch
 
 from ..incidents import TRAINING_SET
-from ..probes.no_trace import collating
+from ..probes.batches import batch_maker
 from ..upstream.kinds import Trainer, is_rl, tokenizer_of
 from ..upstream.transformers import language_model
 from ..upstream.trl import batch_formats, chat, preferences
 from ..upstream.trl.preparing import Preparation
 from . import origins
-from .conversations import text_of
 from .expectations import is_stored, is_stream
-from .sample import spread
+from .sample import spread, text_of
 from .table import Table, sums
 
 _SECONDS = 60  # for all the searches of a run
@@ -110,7 +109,7 @@ class RowSearch:
             if is_rl(self._trainer):
                 others = [self._encoded(row) for row in chat.read(self._dataset(), numbers, chat.CHAT_COLUMNS)]
             else:
-                with collating(self._trainer) as collate:
+                with batch_maker(self._trainer) as collate:
                     others = [each.tokens for number in numbers for each in passages(collate([number]), 0)]
         except Exception:  # then the other rows of the step have to do
             others = [
@@ -139,7 +138,7 @@ class RowSearch:
     def _collated(self, batch: Any, sought: list[Passage]) -> list[int]:
         trainer, dataset, found, missing = self._trainer, self._dataset(), list[int](), set(range(len(sought)))
         record, candidates = origins.record_of(trainer, self._records, TRAINING_SET), self._candidates(sought)
-        with collating(trainer) as collate:
+        with batch_maker(trainer) as collate:
             for number in self._timed(range(len(dataset)) if candidates is None else candidates):
                 alone = collate([number])
                 for index, passage in enumerate(sought):

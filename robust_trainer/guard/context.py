@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from ..checks.base import Check, Run
 from ..checks.runner import Runner
-from ..checks.surveys import Surveyor
+from ..checks.surveyor import Surveyor
 from ..config import GuardConfig
 from ..data.search import RowSearch
 from ..incidents import Incident, check_skipped
@@ -20,7 +20,7 @@ from ..upstream.kinds import Trainer
 from ..upstream.transformers import training_loop
 from ..upstream.transformers.saving import RotationSwitch
 from ..upstream.transformers.trackers import has_tracker_callback
-from ..upstream.trl.chat import Given
+from ..upstream.trl.chat import TemplatedDataset
 from ..upstream.trl.preparing import Preparation
 from ..weights.save_observer import SaveObserver
 from ..weights.scan import Baseline
@@ -50,7 +50,7 @@ class Memory:
 
     checks: list[Check] = field(default_factory=list)
     preparations: list[Preparation] = field(default_factory=list)
-    given: Given = field(default_factory=Given)
+    given: TemplatedDataset = field(default_factory=TemplatedDataset)
     surveyor: Surveyor = field(default_factory=Surveyor)
     baseline: Baseline | None = None
     batches_tracked: dict[str, int] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class Memory:
 
     def release(self) -> None:
         """Lets go of the unprepared rows, which stock would have freed."""
-        self.given.dataset = self.given.became = None
+        self.given.dataset = self.given.prepared = None
         for each in self.preparations:
             each.release()
 

@@ -127,8 +127,8 @@ def _construct(trainer: Guarded, call: Callable[..., None], /, *args: Any, guard
         return call(*args, **kwargs)
     preparing.construct(trainer, call, args, kwargs)
     named = dict(zip(inspect.signature(call).parameters, args, strict=False)) | kwargs
-    trainer._guard_memory.given = chat.given(trainer, named)
-    origins.settle(trainer, trainer._guard_memory.preparations, named)
+    trainer._guard_memory.given = chat.templated_dataset(trainer, named)
+    origins.complete_records(trainer, trainer._guard_memory.preparations, named)
     if not training_loop.has_own_loop(type(trainer)):
         contract.verify(trainer)
 

@@ -130,7 +130,7 @@ def _first_batch(batch: Any, trainer: Guarded, tracked: bool) -> str:
 
 def _render(batch: Any, trainer: Guarded) -> str:
     from ..data.batches import rows_of
-    from ..data.showing import render_batch, render_targets
+    from ..data.rendering import render_batch, render_targets
     from ..upstream.kinds import tokenizer_of
     from ..upstream.transformers import language_model
     from ..upstream.trl import batch_formats

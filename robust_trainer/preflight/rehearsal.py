@@ -17,8 +17,8 @@ from ..data.table import Table
 from ..guard.context import Context, Progress
 from ..incidents import Incident, check_skipped, exception_words, finding
 from ..messages.steps import row_lengths
-from ..probes import no_trace
-from ..probes.no_trace import collating, generators_kept
+from ..probes.batches import batch_maker
+from ..probes.no_trace import no_trace
 from ..runtime.randomness import can_restore_generator
 from ..step import nan_source, oom_split
 from ..upstream import engines, user_code
@@ -26,7 +26,7 @@ from ..upstream.kinds import Trainer, is_rl
 from ..upstream.torch import sizes
 from ..upstream.transformers import collation, schedule
 from ..upstream.transformers.seams import Seam, Seams
-from ..upstream.trl import rl
+from ..upstream.trl import batch_formats, rl
 
 _NAME, _SAMPLE = "The rehearsal", 256
 
@@ -38,7 +38,7 @@ def rehearse(context: Context) -> list[Incident]:
         return [check_skipped(_NAME, reason)]
     rehearsal = Rehearsal(context)
     owners = trainer.data_collator, trainer.compute_metrics, *getattr(trainer, "reward_funcs", ())
-    with generators_kept(trainer.args.device, *owners), no_trace.on_loan(trainer):
+    with no_trace(trainer.args.device, generators_of=owners, trainer=trainer):
         vars(trainer)["_guard_config"] = replace(context.config, enabled=False)
         rehearsal.train()
         rehearsal.evaluate()
@@ -94,7 +94,7 @@ class Rehearsal:
     def _batches(self) -> tuple[Any, Any, float]:
         trainer, count = self._trainer, self._trainer.args.train_batch_size
         longest = _longest_rows(trainer, count)
-        with collating(trainer) as collate:
+        with batch_maker(trainer) as collate:
             batches = collate(longest), collate(spread(len(trainer.train_dataset), count))
         return trainer._prepare_inputs(batches[0]), trainer._prepare_inputs(batches[1]), 0.0
 
@@ -103,12 +103,12 @@ class Rehearsal:
         trainer: Any = self._trainer
         count, group = trainer.args.train_batch_size * trainer.args.steps_per_generation, trainer.num_generations
         prompts = _longest_rows(trainer, -(-count // group))
-        with collating(trainer) as collate:
+        with batch_maker(trainer) as collate:
             rows = collate([prompts[at // group % len(prompts)] for at in range(count)])
         with Seams(trainer) as seams, self._progress.doing("generation"):
             seams.wrap(trainer, Seam.REWARDS.value, self._score)
             batch, seconds = self._timed(lambda: trainer._prepare_inputs(rows))
-        longest = no_trace.at_full_length(batch, trainer.args.max_completion_length)
+        longest = batch_formats.at_full_length(batch, trainer.args.max_completion_length)
         return longest, batch, seconds * trainer.args.gradient_accumulation_steps / rl.batches_a_rollout(trainer)
 
     def _score(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -205,7 +205,7 @@ def _longest_rows(trainer: Trainer, count: int) -> list[int]:
     dataset = trainer.train_dataset
     if is_stored(dataset) and "input_ids" in (table := Table(dataset)).types:
         return list(np.argsort(-table.lengths(), kind="stable")[:count].tolist())
-    with collating(trainer) as collate:
+    with batch_maker(trainer) as collate:
         batches = ((number, collate([number])) for number in spread(len(dataset), max(_SAMPLE, count)))
         measured = {number: oom_split.size(batch) or len(str(batch)) for number, batch in batches}
     return sorted(measured, key=measured.__getitem__, reverse=True)[:count]

@@ -4,7 +4,7 @@ from torch import nn
 from torch.ao.quantization import PerChannelMinMaxObserver
 
 import kit
-from robust_trainer.probes.no_trace import model_on_loan
+from robust_trainer.probes.no_trace import no_trace
 
 
 class Tagged(torch.Tensor):
@@ -26,10 +26,10 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
-def test_a_pass_on_loan_leaves_the_buffers_as_they_were(make):
+def test_a_probe_leaves_the_buffers_as_they_were(make):
     model = nn.Sequential(make())
     buffers, values = list(model.buffers()), [each.clone() for each in model.buffers()]
-    with model_on_loan(model):
+    with no_trace(torch.device("cpu"), model=model):
         model(torch.arange(12.0).view(3, 4))
         assert not kit.same(list(model.buffers()), values)
     assert kit.same(list(model.buffers()), values) and list(map(id, model.buffers())) == list(map(id, buffers))

@@ -200,7 +200,7 @@ def test_the_search_moves_no_generator_and_a_healthy_run_makes_none(monkeypatch)
         return trained(cls=poisoned("Trainer", {2}), data=noisy, guard=guard)
 
     assert kit.same(kit.weights(run()), kit.weights(run(replay=False)))
-    monkeypatch.setattr(search, "collating", None)
+    monkeypatch.setattr(search, "batch_maker", None)
     monkeypatch.setattr(search, "Table", None)
     assert [each.code for each in trained().incidents] == ["data_summary"]
 

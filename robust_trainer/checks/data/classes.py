@@ -13,8 +13,8 @@ from ...data.table import IGNORED, Array, Block, Table
 from ...incidents import TRAINING_SET, Incident, defaults, finding, quoted
 from ...upstream import datasets
 from ...upstream.kinds import is_kto
-from ..awaiting import AwaitsRows
 from ..base import Part, Run
+from ..row_errors import AwaitsRows
 from ..surveys import BlockReader, Survey
 
 _NAMES = ("label", "labels")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from ...data import matching, origins, packing, wrapped
+from ...data import matching, origins, packing, wrapped_packing
 from ...data.documents import BOUNDARIES, packed_rows, shared_content
 from ...data.expectations import datasets_of, if_used, is_used, preparations_of
 from ...data.table import Table
@@ -47,7 +47,7 @@ def checksums(record: Preparation) -> Sequence[BlockReader | Callable[[int, int]
         return []
     source, packed = Table(record.source), Table(record.packed)
     if record.strategy == "wrapped":
-        return [partial(wrapped.mismatch, source, packed)]
+        return [partial(wrapped_packing.mismatch, source, packed)]
     content, strategy, limit = shared_content(source, packed), str(record.strategy), record.max_length or 0
     return [
         BlockReader(record.source, [*content], lambda block: matching.source_prints(block, content, strategy, limit)),

@@ -6,18 +6,17 @@ from functools import cache
 import numpy as np
 
 from ...data import origins
-from ...data.conversations import text_of
 from ...data.counts import supervised
 from ...data.expectations import expectations, is_stored
-from ...data.sample import Document, spread
-from ...data.showing import decode
+from ...data.rendering import decode
+from ...data.sample import Document, spread, text_of
 from ...data.special_tokens import special_tokens
 from ...data.table import IGNORED, MASKS, Array, Table, sums
 from ...incidents import TRAINING_SET, Incident, defaults, finding
 from ...upstream.kinds import is_rl
 from ...upstream.trl import chat
 from ..base import Run
-from ..moments import SampleCheck
+from ..extra_hooks import SampleCheck
 
 _MOST, _FEWEST_ROWS, _CONVERSATIONS = 0.5, 4, 64
 _LONGEST_ENDING = 4  # tokens

@@ -14,12 +14,13 @@ from ...data.documents import BOUNDARIES, packed_rows
 from ...data.expectations import Expectations, expectations, is_stored
 from ...data.table import KNOWN, Table
 from ...incidents import CannotCheck, Incident, check_skipped, defaults, finding, step_aside_on_error
-from ...probes.no_trace import detached, generators_kept, model_on_loan
+from ...probes.batches import batch_maker
+from ...probes.no_trace import no_trace
 from ...upstream import user_code
 from ...upstream.kinds import Trainer, tokenizer_of
 from ...upstream.transformers import collation, language_model
 from ..base import Run
-from ..moments import ModelCheck
+from ..extra_hooks import ModelCheck
 from ..surveys import Survey
 
 _LENGTH = 5
@@ -58,10 +59,10 @@ class Isolation(ModelCheck):
             return [check_skipped(self.name, "it would call the script's own collator. trainer.check() runs it")]
 
         first, other, second = _documents(trainer, expected)
-        with generators_kept(device, trainer.data_collator), model_on_loan(model):
+        with no_trace(device, model=model):
             for module in model.modules():  # `eval()` has side effects in some layers, such as merging an adapter
                 module.training = False
-            batches = [_collate(trainer, expected, columns, [document, second]) for document in (first, other)]
+            batches = [_collate(trainer, columns, [document, second]) for document in (first, other)]
             change = _influence(trainer, model, batches, first, second)
         return [] if change is None else [_leak(model, batches[0], change)]
 
@@ -95,7 +96,7 @@ def _documents(trainer: Trainer, expected: Expectations) -> list[list[int]]:
     return [tokens[start : 3 * _LENGTH : 3] for start in range(3)]
 
 
-def _collate(trainer: Trainer, expected: Expectations, columns: list[str] | None, documents: list[list[int]]) -> Any:
+def _collate(trainer: Trainer, columns: list[str] | None, documents: list[list[int]]) -> Any:
     """The documents as the trainer would batch them: in one row with the training set's `columns`, or one a row."""
     rows = [{"input_ids": list(document), "labels": list(document)} for document in documents]
     if columns is not None:
@@ -110,9 +111,8 @@ def _collate(trainer: Trainer, expected: Expectations, columns: list[str] | None
             "token_type_ids": [0] * len(tokens),
         }
         rows = [{name: values.get(name, [1] * len(tokens)) for name in columns}]
-    names = [name for name in rows[0] if expected.kept is None or name in expected.kept]
-    with step_aside_on_error("the collator does not take the probe's rows"):
-        batch = detached(trainer.data_collator)([{name: row[name] for name in names} for row in rows])
+    with step_aside_on_error("the collator does not take the probe's rows"), batch_maker(trainer, rows) as make_batch:
+        batch = make_batch(list(range(len(rows))))
     if not isinstance(batch, Mapping) or not torch.is_tensor(ids := batch.get("input_ids")) or ids.ndim != 2:
         raise CannotCheck("the collator makes no rows of input_ids")
     return batch

@@ -8,10 +8,9 @@ import numpy as np
 from datasets import Dataset
 
 from ...data import origins
-from ...data.counts import TOLERATED_LOSS, length_that_keeps, total
+from ...data.counts import TOLERATED_LOSS, PairCounts, count_pairs, length_that_keeps, total
 from ...data.expectations import datasets_of, expectations, if_used, is_stored, is_used
 from ...data.flaws import Flaw, malformed_row, merged, outside_the_vocabulary
-from ...data.pairs import PairCounts, count_pairs
 from ...data.table import Array, Block, Table
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, finding
 from ...upstream import datasets, user_code

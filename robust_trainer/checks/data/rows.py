@@ -14,8 +14,8 @@ from ...incidents import Incident, check_skipped, defaults
 from ...upstream import datasets
 from ...upstream.transformers import collation
 from ...upstream.trl.preparing import Preparation
-from ..awaiting import AwaitsRows
 from ..base import Run
+from ..row_errors import AwaitsRows
 from ..surveys import BlockReader, Survey
 
 

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from ...data.rendering import decode
 from ...data.sample import Document
-from ...data.showing import decode
 from ...data.special_tokens import SpecialTokens, special_tokens
 from ...incidents import Incident, defaults, finding, quoted
 from ...upstream import peft
 from ...upstream.transformers import language_model, loading
 from ..base import Run
-from ..moments import SampleCheck
+from ..extra_hooks import SampleCheck
 
 _TAIL = 8  # tokens
 _RARE = 0.1  # of the documents

@@ -17,10 +17,10 @@ from ...data.expectations import Expectations, datasets_of, expectations, is_str
 from ...data.flaws import RowRules, malformed_row
 from ...data.table import Table
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults
-from ...upstream.transformers import collation, reach
+from ...upstream.transformers import collation, data_order
 from ...upstream.transformers.seams import Seams
-from ..awaiting import AwaitsRows, postponed
 from ..base import Run
+from ..row_errors import AwaitsRows, postponed
 
 _SLOT = 1 << 16  # bytes, enough for an incident with a traceback
 _EMPTY, _POSTED, _COLLECTED = b"\0", b"\1", b"\2"
@@ -80,7 +80,7 @@ def _ahead_is_reached(run: Run) -> bool:
     """Whether the steps after this one take all the batches that the loader may have read by now."""
     args = run.args
     ahead = 1 + args.dataloader_num_workers * (args.dataloader_prefetch_factor or 2)
-    return (len(reach.certain_steps(run.trainer)) - 1) * args.gradient_accumulation_steps >= ahead
+    return (len(data_order.certain_steps(run.trainer)) - 1) * args.gradient_accumulation_steps >= ahead
 
 
 class SharedSlots:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ...data import origins
-from ...data.conversations import Rendered, conversations, text_of
 from ...data.expectations import is_stored
+from ...data.sample import Rendered, conversations, text_of
 from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, finding, quoted
 from ...upstream.kinds import is_rl
 from ...upstream.trl import chat

@@ -8,13 +8,12 @@ from itertools import takewhile
 from operator import eq
 from typing import Any, NamedTuple
 
-from ...data.conversations import Rendered, conversations, text_of
-from ...data.sample import Document, learns_tokens
-from ...data.showing import decode
+from ...data.rendering import decode
+from ...data.sample import Document, Rendered, conversations, learns_tokens, text_of
 from ...incidents import Incident, defaults, finding, listed, quoted
 from ...upstream.trl import chat
 from ..base import Run
-from ..moments import SampleCheck
+from ..extra_hooks import SampleCheck
 
 _QUESTION, _ANSWER = "4826", "7391"
 _BARRED = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>")

@@ -9,7 +9,7 @@ from ...incidents import Incident, defaults, finding, quoted
 from ...upstream import peft
 from ...upstream.transformers import language_model
 from ..base import Run
-from ..moments import ModelCheck
+from ..extra_hooks import ModelCheck
 
 _ALIKE = 0.8
 

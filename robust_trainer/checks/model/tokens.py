@@ -14,7 +14,7 @@ from ...upstream import peft
 from ...upstream.torch.tensors import readable
 from ...upstream.transformers import language_model, loading
 from ..base import Run
-from ..moments import SampleCheck
+from ..extra_hooks import SampleCheck
 
 _COLUMNS = 32  # of each row; they tell rows apart as well as all of them do
 # As a share of the rows' usual distance from their mean. The end-of-turn token of SmolLM2-135M lies 0.025 from its

@@ -10,7 +10,7 @@ from ...upstream.transformers import loading, saving
 from ...upstream.transformers.language_model import without_wrappers
 from ...weights.proof import irreplaceable
 from ..base import Run
-from ..moments import ModelCheck
+from ..extra_hooks import ModelCheck
 
 REBUILD = "Make the configuration match the model, or build the model as the script does and load the weights into it."
 

@@ -61,6 +61,22 @@ def prompt_part(batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {"input_ids": batch["prompt_ids"], "attention_mask": batch["prompt_mask"]}
 
 
+def at_full_length(batch: dict[str, Any], length: int | None) -> dict[str, Any]:
+    """A micro-batch of GRPO or RLOO, as if every completion had run to the limit."""
+    old_shape = batch["completion_ids"].shape
+    missing = (length or 0) - old_shape[1]
+    if missing <= 0 or any(name.endswith("token_type_ids") for name in batch):
+        return batch
+
+    def grown(name: str, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.shape != old_shape or name.startswith("prompt_"):
+            return value
+        value = torch.cat([value, value[:, :1].expand(-1, missing)], dim=1)
+        return torch.ones_like(value) if name == "completion_mask" else value
+
+    return {name: grown(name, value) for name, value in batch.items()}
+
+
 def _after_prompt(batch: Mapping[str, torch.Tensor], side: str) -> dict[str, torch.Tensor]:
     before, own = batch["prompt_attention_mask"], batch[f"{side}_attention_mask"]
     ids = torch.cat([batch["prompt_input_ids"], batch[f"{side}_input_ids"]], dim=1)

@@ -23,20 +23,20 @@ _SHAREGPT = {"from": "role", "value": "content"}  # TRL renames these keys, and 
 
 
 @dataclass
-class Given:
+class TemplatedDataset:
     """The dataset to whose rows TRL applies the chat template, and what the trainer has in its place."""
 
     dataset: Any = None
-    became: Any = None
+    prepared: Any = None
 
 
-def given(trainer: Trainer, named: Kwargs) -> Given:
+def templated_dataset(trainer: Trainer, named: Kwargs) -> TemplatedDataset:
     """From the constructor's arguments. A script that formats or prepares the rows itself may not use the template."""
     is_trls = any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
     as_it_is = (getattr(trainer.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
     if not is_trls or as_it_is or named.get("formatting_func") or user_code.overrides(trainer, "_prepare_dataset"):
-        return Given()
-    return Given(named.get("train_dataset"), trainer.train_dataset)
+        return TemplatedDataset()
+    return TemplatedDataset(named.get("train_dataset"), trainer.train_dataset)
 
 
 def read(dataset: Any, numbers: list[int], columns: Iterable[str]) -> list[Row]:

@@ -7,7 +7,7 @@ from datasets import Dataset
 
 import kit
 from kit import BOS, EOS, PAD
-from robust_trainer.data.showing import render_batch
+from robust_trainer.data.rendering import render_batch
 
 
 def texts(start=(), end=(EOS,), lengths=(3, 8), rows=16):

@@ -9,7 +9,7 @@ import kit
 from kit import ranks
 from kit.faults import trained
 from kit.heads import PREFERENCE_KINDS, bert, edited, labelled, pairs, preferring, t5
-from robust_trainer.data.contents import contents
+from robust_trainer.data.row_fingerprints import contents
 from robust_trainer.data.table import Block, Table
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}

@@ -12,7 +12,7 @@ import kit
 from kit.faults import On, same_run, stop_at, trained
 from kit.numbered import numbered, rows_read
 from robust_trainer import TrainingFault
-from robust_trainer.upstream.transformers import reach
+from robust_trainer.upstream.transformers import data_order
 from robust_trainer.upstream.versions import EVALUATES_LAST_STEP, RESUMES_IN_OWN_ORDER, TRANSFORMERS_5
 
 BY_LENGTH = {"train_sampling_strategy": "group_by_length"} if TRANSFORMERS_5 else {"group_by_length": True}
@@ -20,7 +20,7 @@ BY_LENGTH = {"train_sampling_strategy": "group_by_length"} if TRANSFORMERS_5 els
 
 def certain(trainer, before_train):
     rows = range(len(trainer.train_dataset))
-    return {row for row in rows if reach.trains_on_any(trainer, np.array([row]), before_train)}
+    return {row for row in rows if data_order.trains_on_any(trainer, np.array([row]), before_train)}
 
 
 def drawn(seed):

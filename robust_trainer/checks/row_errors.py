@@ -8,7 +8,7 @@ from ..data.expectations import datasets_of, expectations
 from ..data.flaws import Flaw, malformed_row
 from ..data.table import Array
 from ..incidents import TRAINING_SET, Incident
-from ..upstream.transformers import reach
+from ..upstream.transformers import data_order
 from .base import Check, Run
 
 _GOES_ON = "The run goes on, because it is not certain to read such a row."
@@ -26,8 +26,8 @@ class AwaitsRows(Check):
         if not flaw.provable:
             return found
         if name != TRAINING_SET:
-            is_reached = reach.evaluates_any(trainer, datasets_of(trainer)[name], flaw.rows, run.is_preview)
-        elif not (is_reached := reach.trains_on_any(trainer, flaw.rows, run.is_preview)) and flaw.kind == "range":
+            is_reached = data_order.evaluates_any(trainer, datasets_of(trainer)[name], flaw.rows, run.is_preview)
+        elif not (is_reached := data_order.trains_on_any(trainer, flaw.rows, run.is_preview)) and flaw.kind == "range":
             self.wait_for(run, found)
         return found if is_reached else postponed(found)
 
