@@ -17,6 +17,7 @@ from .state_file import STATE_FILE, Digest, SavedState
 
 BAD_OPTIMIZER = "its optimizer state is not finite"
 _READERS = 4  # threads
+_DATA_CHECK = "The comparison of the data and the seed"  # its state has a digest of the training set
 
 
 @dataclass(frozen=True)
@@ -94,13 +95,25 @@ def left_by_earlier_runs(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
     """Those at higher steps than the latest run has reached.
 
     A copy changes the times of files, so only the time in the guard's own file can make a lower step the latest.
+    A run that has only rescues, which stock would not have written, displaces only what is known to be another job's.
     """
     complete = [each for each in checkpoints if _has_trainer_state(each.path)]
     latest = max(complete, key=lambda each: each.state.saved_at, default=None)
     if latest is None or not latest.state.saved_at:
         return []
     ahead = [each for each in complete if each.step > latest.step and not each.unchecked]
-    return [each for each in ahead if each.saved_at < latest.saved_at]
+    earlier = [each for each in ahead if each.saved_at < latest.saved_at]
+    if all(each.state.rescue for each in complete if each.run == latest.run):
+        return [each for each in earlier if _are_different_jobs(each, latest)]
+    return earlier
+
+
+def _are_different_jobs(first: Checkpoint, second: Checkpoint) -> bool:
+    """Whether two checkpoints show other numeric arguments, or other data."""
+    if layout.saved_arguments(first.path) != layout.saved_arguments(second.path):
+        return True
+    data = [each.state.check_states().get(_DATA_CHECK) for each in (first, second)]
+    return None not in data and data[0] != data[1]
 
 
 def _has_trainer_state(path: Path) -> bool:

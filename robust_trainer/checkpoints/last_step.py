@@ -84,7 +84,7 @@ class LastStep:
 
     def has_its_weights(self) -> bool:
         """Whether the model still holds the weights of this step."""
-        return self._weights is None or self._weights.matches(self._trainer.model)
+        return self._weights is None or self._weights.matches(self._trainer.model, self._context.engine.sharded)
 
     def pending(self) -> list[str]:
         """What the step is still owed."""

@@ -73,8 +73,9 @@ class CheckpointManager:
         skips = Skips(total=origin.state.skipped_steps, in_a_row=origin.state.consecutive_skips)
         stepper.restore(skips, origin.state.detector)
 
-    def attach(self, seams: Seams) -> None:
-        seams.around(Seam.CHECKPOINT, self._save)
+    def attach(self, seams: Seams, before_save: Callable[[], None]) -> None:
+        """`before_save` is called before each scheduled save in which all ranks take part."""
+        seams.around(Seam.CHECKPOINT, partial(self._save, before_save))
         seams.around(Seam.ON_SAVE, self._on_save)
         seams.around(Seam.ON_EVALUATE, self._best.on_evaluate)
         seams.around(Seam.BEST, self._best.determine)
@@ -152,10 +153,12 @@ class CheckpointManager:
     def _exploded(self) -> int | None:
         return explosion.onset(self._stepper.detector.state())
 
-    def _save(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _save(self, before_save: Callable[[], None], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context, trainer = self._context, self._context.trainer
         if self.is_saving:
             return call(*args, **kwargs)
+        if not self._rescue and (self._saves_together or self._all_ranks_save):
+            before_save()
         is_finite = self.scan() if self._saves_together else weights.are_finite(context)
         self._withheld_save = not is_finite
         if self._withheld_save:

@@ -5,6 +5,7 @@ no checkpoint, and writes over none that is good.
 """
 
 import io
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -72,6 +73,13 @@ class Rescue:
         with suppress(Exception):
             return self.has_work() and not self._manager.current_save() and bool(self._passing_obstacle())
         return False
+
+    def is_name_taken(self) -> bool:
+        """Whether an earlier attempt has left a good scheduled checkpoint of the last finished step."""
+        if self._manager.current_save() or not os.path.exists(self._target()):
+            return False
+        there = inspect(self._target())
+        return not there.objection and not there.state.rescue
 
     def save(self, failed_in: Phase | None = None, all_ranks: bool = True) -> Rescued:
         """Saves the step. `failed_in` is the phase of the exception that ends the run, if one does.
@@ -177,15 +185,13 @@ class Rescue:
         return "" if weights.optimizer_is_finite(context) else "the optimizer's state is not finite"
 
     def _passing_obstacle(self) -> str:
-        if self._stepper.recorder.batches and engines.edits_in_backward(self._trainer):
+        edits_early = engines.edits_in_backward(self._trainer) and not self._context.engine.steps_in_backward
+        if edits_early and self._stepper.recorder.batches:
             return "the weights may be half updated"
         if not self._last_step.has_its_weights():
             return "the script's own code had changed the weights since that step"
-        target = self._target()
-        if target.exists() and not self._manager.current_save():
-            there = inspect(target)
-            if not there.objection and not there.state.rescue:
-                return f"that would have written over {target}, which an earlier attempt left"
+        if self.is_name_taken():
+            return f"that would have written over {self._target()}, which an earlier attempt left"
         return ""
 
 

@@ -171,7 +171,7 @@ class Training:
         seams.around(Seam.STEP_END, self._step_end)
         seams.around(Seam.EVALUATE, self._evaluate)
         self._logs.attach(seams, before_final_log=self._finish)
-        self.checkpoints.attach(seams)
+        self.checkpoints.attach(seams, before_save=self.stop.before_save)
 
         known_codes = set().union(*context.ranks.gather(KNOWN_CODES))
         if problem := context.unknown_codes(known_codes):

@@ -54,19 +54,18 @@ class Stop:
 
     def boundary(self, after_step: bool = False) -> None:
         """Saves the last finished step and ends the run, if a signal has come and this is a place to do so."""
-        now = time.monotonic()
-        stretch = now - self._last_boundary_at
-        self._last_boundary_at = now
-        self._boundaries += 1
         if self._hindered_at is not None:
             if after_step and self._context.steps_done > self._hindered_at:
                 self.now()
-            return
-        if not self._all_know and not (self._signals.received and self._others_come(stretch)):
-            return
-        if not self._context.ranks.any(self._rescue.is_hindered()):
+        elif self._all_have_signal():
+            if not self._context.ranks.any(self._rescue.is_hindered()):
+                self.now()
+            self._hindered_at = self._context.steps_done
+
+    def before_save(self) -> None:
+        """Lets a scheduled save go ahead, unless it would replace a checkpoint that stock, dead by now, had kept."""
+        if self._all_have_signal() and self._context.ranks.any(self._rescue.is_name_taken()):
             self.now()
-        self._hindered_at = self._context.steps_done
 
     def now(self) -> NoReturn:
         """Saves the last finished step, and ends the run as the signal would have. Every rank must call this."""
@@ -114,6 +113,16 @@ class Stop:
             return self._rescue.save(failed_in, all_ranks=all_come)
         finally:
             progress.phase = failed_in
+
+    def _all_have_signal(self) -> bool:
+        """Counts a boundary, and says whether all ranks know of a signal here."""
+        now = time.monotonic()
+        stretch = now - self._last_boundary_at
+        self._last_boundary_at = now
+        self._boundaries += 1
+        if self._signals.received and not self._all_know:
+            self._all_know = self._others_come(stretch)
+        return self._all_know
 
     def _others_come(self, stretch: float) -> bool:
         """Whether all ranks stop at this boundary. `stretch` is how long this rank has taken since the last one.

@@ -5,6 +5,7 @@ no host sync. It shows a change of the whole model; a change of a few values sho
 """
 
 import math
+from collections.abc import Hashable
 
 import torch
 from torch import nn
@@ -26,25 +27,35 @@ class WeightSample:
         self._measured = names if complete else []
         self._values = self._read(trainable)
 
-    def matches(self, model: nn.Module) -> bool:
-        """Whether the model still has these weights."""
-        weights = dict(model.named_parameters())
-        if not weights.keys() >= {*self._sampled, *self._measured}:
+    def matches(self, model: nn.Module, is_sharded: bool) -> bool:
+        """Whether the model still has these weights, leaving out those that an engine has gathered or sharded since."""
+        values = self._read(dict(model.named_parameters()))
+        if not is_sharded and values.keys() != self._values.keys():
             return False
-        values = self._read(weights)
-        return len(values) == len(self._values) and all(map(_is_same, values, self._values))
+        return all(_is_same(values[key], self._values[key]) for key in values.keys() & self._values.keys())
 
     @torch.no_grad()
-    def _read(self, weights: dict[str, nn.Parameter]) -> list[torch.Tensor]:
-        values = [each.flatten()[:_VALUES].clone() for each in _readable(weights, self._sampled)]
-        if measured := [each for each in _readable(weights, self._measured) if each.dtype != torch.float64]:
-            values += torch._foreach_norm(measured, 2, dtype=torch.float32)
+    def _read(self, weights: dict[str, nn.Parameter]) -> dict[Hashable, torch.Tensor]:
+        sampled = _readable(weights, self._sampled)
+        values: dict[Hashable, torch.Tensor] = {
+            ("values", form): tensor.flatten()[:_VALUES].clone() for form, tensor in sampled.items()
+        }
+        measured = _readable(weights, self._measured)
+        measured = {form: tensor for form, tensor in measured.items() if tensor.dtype != torch.float64}
+        if measured:
+            norms = torch._foreach_norm(list(measured.values()), 2, dtype=torch.float32)
+            values |= {("norm", form): norm for form, norm in zip(measured, norms, strict=True)}
         return values
 
 
-def _readable(weights: dict[str, nn.Parameter], names: list[str]) -> list[torch.Tensor]:
-    return [values for name in names if (values := readable(weights[name])) is not None]
+def _readable(weights: dict[str, nn.Parameter], names: list[str]) -> dict[Hashable, torch.Tensor]:
+    """This rank's values of these weights, each under its name and the form in which the model holds it."""
+    found: dict[Hashable, torch.Tensor] = {}
+    for name in names:
+        if name in weights and (values := readable(weights[name])) is not None:
+            found[name, type(weights[name]), values.shape, values.dtype] = values
+    return found
 
 
 def _is_same(left: torch.Tensor, right: torch.Tensor) -> bool:
-    return left.dtype == right.dtype and torch.equal(left.cpu().nan_to_num(), right.cpu().nan_to_num())
+    return torch.equal(left.cpu().nan_to_num(), right.cpu().nan_to_num())

@@ -125,6 +125,22 @@ def test_a_rescue_writes_over_no_checkpoint_of_an_earlier_attempt():
     assert saved_steps() == [3, 4] and Path("out/checkpoint-3/model.safetensors").read_bytes() == before
 
 
+def test_nor_does_a_save_that_stock_would_not_have_lived_to_make():
+    trained(stock=True, seed=1, **LIMITED | {"max_steps": 4})
+    before = Path("out/checkpoint-4/model.safetensors").read_bytes()
+    assert forked(lambda: trained(callbacks=[at("step_end", 4, sender())], **LIMITED)) == -signal.SIGTERM
+    assert saved_steps() == [4] and Path("out/checkpoint-4/model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "began"), [({}, 8), ({"learning_rate": 1e-3}, 2), ({"data": ROWS}, 2)], ids=["same job", "rate", "data"]
+)
+def test_the_rescue_of_a_forgotten_resume_does_not_hide_the_same_jobs_further_checkpoint(change, began):
+    trained(callbacks=[stop_at(8)], **LIMITED)
+    crashed(callbacks=[at("step_begin", 2, fail)], **LIMITED, **change)
+    assert resumed(**LIMITED, **change)[1] == began
+
+
 def explode_at(step):
     def explode(state, optimizer, **_):
         if state.global_step == step:
