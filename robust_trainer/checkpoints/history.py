@@ -71,12 +71,12 @@ class CheckpointHistory:
 
     def newest(self) -> Path:
         """The run's newest checkpoint, as the first rank knows it. Every rank must call this."""
-        own = self._context.ranks.gather(self._own)[0]
+        own = self._context.ranks.from_first(self._own)
         return own[max(own)]
 
     def candidates(self) -> dict[int, Path]:
         """Those against which the first rank knows nothing, newest first. Every rank must call this."""
-        own, failing = self._context.ranks.gather((self._own, self._failing))[0]
+        own, failing = self._context.ranks.from_first((self._own, self._failing))
         return {step: own[step] for step in sorted(own, reverse=True) if not failing.get(step)}
 
     def condemn(self, since: int, reason: str, until: float = math.inf) -> None:

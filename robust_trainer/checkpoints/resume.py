@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..guard.context import Context
 from ..incidents import Incident, Severity, check_skipped, fault, finding, listed
+from ..messages.resume import files_have_changed
 from ..upstream.transformers import layout, saving
 from . import stored
 from .inspect import Checkpoint, identify, inspect, left_by_earlier_runs
@@ -33,7 +34,7 @@ def choose(context: Context, requested: bool | str | os.PathLike[str]) -> Origin
             restore_previous(each)
 
     here = layout.checkpoints(folder)
-    left_over = context.ranks.gather([each.path.name for each in left_by_earlier_runs(map(identify, here))])[0]
+    left_over = context.ranks.from_first([each.path.name for each in left_by_earlier_runs(map(identify, here))])
     everyones = {folder / path.name for paths in context.ranks.gather(here) for path in paths}
     candidates = [path for path in everyones if path.name not in left_over]
     candidates.sort(key=lambda path: layout.step_of(path) or 0, reverse=True)
@@ -55,7 +56,7 @@ def starting_from(context: Context, checkpoint: Path | None, passed_over: Iterab
 
 def read_state(context: Context, checkpoint: Path) -> SavedState:
     """The guard's state in a checkpoint, as the first rank reads it; or a clean one, and the run says why."""
-    found = context.ranks.gather(identify(checkpoint))[0]
+    found = context.ranks.from_first(identify(checkpoint))
     if found.unchecked:
         reason = f"{found.unchecked}. So it is not known whether {checkpoint} was a good one"
         context.journal.record(check_skipped(f"Restoring the guard's state from {STATE_FILE}", reason))
@@ -86,7 +87,7 @@ def examine(context: Context, path: Path) -> Checkpoint:
 def note_earlier_attempt(context: Context, folder: Path, origin: Origin) -> None:
     """Says that the folder holds a good checkpoint beyond the step at which this attempt starts."""
     found = _furthest_ahead(context, folder, origin) if context.ranks.rank == 0 else None
-    if (found := context.ranks.gather(found)[0]) is None:
+    if (found := context.ranks.from_first(found)) is None:
         return
     args = context.trainer.args
     has_limit = args.save_strategy != "no" and (args.save_total_limit or 0) > 0
@@ -180,7 +181,7 @@ def _good_instead(context: Context, failing: Checkpoint, candidates: list[Path])
     if not failing.state.failing:
         return None
     for path in candidates:
-        known = context.ranks.gather(identify(path))[0]
+        known = context.ranks.from_first(identify(path))
         is_earlier = known.step < failing.step and known.state.run in ("", failing.state.run)
         if is_earlier and not known.objection and not (found := examine(context, path)).objection:
             return found
@@ -200,12 +201,8 @@ def _say_doubts(context: Context, chosen: Checkpoint, good: Checkpoint | None) -
         journal.record(check_skipped(f"The check of {path}", chosen.unchecked))
     is_lost = [name for name in (layout.OPTIMIZER, layout.SCHEDULER) if not os.path.exists(path / name)]
     edited = [name for name in chosen.changed if name not in is_lost]  # `Continuity` names those that are lost
-    if names := context.ranks.gather(edited)[0]:
-        message = (
-            f"{path} has changed since it was saved: {listed(names)}. It loads and is finite, so the run goes on "
-            "from it.\nIf you did not edit it, the disk or a copy damaged it: resume from an earlier checkpoint."
-        )
-        journal.record(finding("resume_mismatch", message, checkpoint=str(path), files=names))
+    if names := context.ranks.from_first(edited):
+        journal.record(files_have_changed(path, names))
 
 
 def _view_of(path: Path) -> list[tuple[str, int, int]]:

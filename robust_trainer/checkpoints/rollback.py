@@ -83,7 +83,7 @@ class Rollback:
             self._history.condemn(self._last_target, "not one update succeeded after a rollback to it")
         shapes = optimizer.shapes(context.trainer)
         for step, path in self._history.candidates().items():
-            if context.ranks.gather(self._shapes.get(step, self._shapes[_BEFORE_ANY_SAVE]) != shapes)[0]:
+            if context.ranks.from_first(self._shapes.get(step, self._shapes[_BEFORE_ANY_SAVE]) != shapes):
                 reason = f"the model or the optimizer has been rebuilt since {path.name}"
                 context.journal.record(check_skipped(engines.ROLLBACK, reason))
                 return None

@@ -14,7 +14,8 @@ from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import nn
 
 from ..guard.context import Context
-from ..incidents import NAMED, Incident, Severity, check_skipped, finding, listed
+from ..incidents import Incident, Severity, check_skipped
+from ..messages.resume import weights_did_not_arrive, weights_were_not_saved
 from ..runtime.randomness import undisturbed
 from ..upstream import engines, user_code
 from ..upstream.torch.tensors import plain_name, readable, state_of
@@ -25,60 +26,55 @@ from ..weights.compare import Weights, equal
 from ..weights.tensor_files import readers, tensors_in
 
 
-def verified(context: Context, checkpoint: Path, loader: Seam, load: Callable[[], Any]) -> Any:
-    """Runs a `loader` on every rank. If it is upstream's, its work is then verified and completed."""
-    trainer, result = context.trainer, load()
-    if not context.allows(engines.VERIFY_LOAD):
-        return result
-    findings = []
-    if user_code.overrides(trainer, loader.value) or user_code.intercepts_state(trainer.model):
-        findings = [check_skipped(engines.VERIFY_LOAD, "the script has its own way of loading weights")]
-    else:
-        # Weights that have no place yet may get one from a callback. A finished run is never thrown away for them.
-        fatal = (
-            loader is Seam.LOAD_WEIGHTS and not user_code.has_callback(trainer) and not saving.has_own_writer(trainer)
-        )
-        with context.checks.optional(engines.VERIFY_LOAD), undisturbed(context.ranks.device):
-            findings = _complete(without_wrappers(trainer.model), checkpoint, "error" if fatal else "warning")
-    context.checks.post(findings, context.steps_done)
-    context.checks.exchange()
+def load_and_verify(context: Context, checkpoint: Path, loader: Seam, load: Callable[[], Any]) -> Any:
+    """Runs a `loader`. If it is upstream's, its work is then verified and completed. Every rank must call this."""
+    with context.progress.doing("loading of a checkpoint"):
+        result = load()
+        if context.allows(engines.VERIFY_LOAD):
+            context.checks.post(_verify(context, checkpoint, loader), context.steps_done)
+            context.checks.exchange()
     return result
 
 
+def _verify(context: Context, checkpoint: Path, loader: Seam) -> list[Incident]:
+    trainer = context.trainer
+    if user_code.overrides(trainer, loader.value) or user_code.intercepts_state(trainer.model):
+        return [check_skipped(engines.VERIFY_LOAD, "the script has its own way of loading weights")]
+    # Weights that have no place yet may get one from a callback. A finished run is never thrown away for them.
+    may_be_meant = user_code.has_callback(trainer) or saving.has_own_writer(trainer)
+    is_fatal = loader is Seam.LOAD_WEIGHTS and not may_be_meant
+    with context.checks.optional(engines.VERIFY_LOAD), undisturbed(context.ranks.device):
+        return _complete(without_wrappers(trainer.model), checkpoint, "error" if is_fatal else "warning")
+    return []
+
+
 def _complete(model: nn.Module, checkpoint: Path, severity: Severity) -> list[Incident]:
-    files, adapters = layout.weight_files(checkpoint), layout.adapter_files(checkpoint)
+    """Restores what the loader has dropped, and reports what cannot be restored."""
+    files = layout.weight_files(checkpoint)
+    adapters = layout.adapter_files(checkpoint)
     if not files and not adapters:
         return [check_skipped(engines.VERIFY_LOAD, f"the layout of {checkpoint} is not a known one")]
     lost = _complete_model(model, files) if files else []
     for name, file in adapters.items():
         lost += _complete_adapter(model, name, file)
-    if not lost:
-        return [] if files else _never_saved(model, checkpoint, adapters)
-    remedy = "Build the model as the run that saved it did, or load it from that folder with from_pretrained"
-    if "prompt_embeddings" in lost:
-        remedy = "PEFT saves a prompt encoder's output, not the encoder. Load it with PeftModel.from_pretrained"
-    message = f"weights saved in {checkpoint} did not arrive in the model, and cannot be restored: {listed(lost)}."
-    return [_incomplete(f"{message}\n{remedy}.", checkpoint, lost, severity)]
+    if lost:
+        return [weights_did_not_arrive(checkpoint, lost).with_severity(severity)]
+    if not files and (unsaved := _trained_beside_adapters(model, adapters)):
+        return [weights_were_not_saved(checkpoint, unsaved)]
+    return []
 
 
-def _never_saved(model: nn.Module, checkpoint: Path, adapters: Mapping[str, Path]) -> list[Incident]:
-    """An adapter's checkpoint leaves out base weights, even those that were unfrozen by hand."""
-    saved = {name.replace(".base_layer", "") for file in adapters.values() for name, _ in tensors_in(file)}
+def _trained_beside_adapters(model: nn.Module, adapters: Mapping[str, Path]) -> list[str]:
+    """The trained weights that the adapters' files leave out, such as base weights that were unfrozen by hand."""
+    saved = {name.replace(".base_layer", "") for file in adapters.values() for name, _ in readers(file)}
     owners = {"prompt_encoder", *getattr(model, "peft_config", ())}
-    trained = {name: each for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
-    plain = {name: name.replace(".base_layer", "") for name in trained}
-    kept = {id(each) for name, each in trained.items() if plain[name] in saved or owners & {*name.split(".")}}
-    if not (names := [name for name, each in trained.items() if id(each) not in kept]):
-        return []
-    message = (
-        f"{checkpoint} holds only adapters, so what these weights had learned is lost: {listed(names)}.\n"
-        "Name their modules in the PEFT config's modules_to_save."
-    )
-    return [_incomplete(message, checkpoint, names)]
 
+    def is_saved(name: str) -> bool:
+        return name.replace(".base_layer", "") in saved or not owners.isdisjoint(name.split("."))
 
-def _incomplete(message: str, checkpoint: Path, names: list[str], severity: Severity | None = None) -> Incident:
-    return finding("resume_incomplete", message, severity=severity, checkpoint=str(checkpoint), tensors=names[:NAMED])
+    trained = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
+    kept = {id(weight) for name, weight in trained.items() if is_saved(name)}
+    return [name for name, weight in trained.items() if id(weight) not in kept]
 
 
 @torch.no_grad()

@@ -151,7 +151,7 @@ def _train(trainer: Guarded, call: Callable[..., Any], /, *args: Any, **kwargs: 
         return call(*args, **kwargs)
     # The settings decide which collectives a step makes, so the first rank's hold for all.
     ranks = Ranks(trainer.args.device, trainer.args.world_size > 1)
-    config, memory.history = ranks.gather((trainer.guard, memory.history))[0]
+    config, memory.history = ranks.from_first((trainer.guard, memory.history))
     trainer._guard_session = session = Session(Context(trainer, config, trainer.incidents, memory))
     try:
         return session.train(call, args, kwargs)

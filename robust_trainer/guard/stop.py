@@ -132,10 +132,11 @@ class Stop:
         if self._context.ranks.world == 1:
             return True
         self._meetings += 1
-        patience = max(stretch, _LEAST_PATIENCE) if self._meetings <= _PATIENT_BOUNDARIES else 0
-        return distributed.all_come(
-            self._meeting_name("signal"), [self._context.steps_done, self._boundaries], patience
-        )
+        patience = 0.0
+        if self._meetings <= _PATIENT_BOUNDARIES:
+            patience = max(stretch, _LEAST_PATIENCE)
+        place = [self._context.steps_done, self._boundaries]
+        return self._context.ranks.meet(self._meeting_name("signal"), place, patience)
 
     def _meeting_name(self, cause: str) -> str:
         return f"robust_trainer/{self._context.journal.history.attempt}/{self._context.progress.loops}/{cause}"

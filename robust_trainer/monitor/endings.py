@@ -3,6 +3,7 @@
 import signal
 from typing import Any
 
+from ..messages import endings as messages
 from ..checkpoints.rescue import Rescued
 from ..data import origins
 from ..guard.context import Context
@@ -27,35 +28,16 @@ def is_crash(error: BaseException) -> bool:
 
 
 def interrupted(context: Context, number: int, rescued: Rescued) -> Incident:
-    name, state = signal.Signals(number).name, context.trainer.state
+    """The incident for a signal that ends the run."""
+    state = context.trainer.state
     outcome, details = outcome_of(context, rescued)
-    message = f"{name} ended the run after step {state.global_step:,} of {state.max_steps:,}.\n{outcome}"
-    return finding("interrupted", message, step=state.global_step, signal=name, **details)
+    return messages.interrupted(
+        number, step=state.global_step, max_steps=state.max_steps, outcome=outcome, details=details
+    )
 
 
 def crashed(context: Context, error: BaseException, rescued: Rescued) -> Incident:
-    phase = context.progress.phase
-    ranks, batch, unsplit = context.ranks, context.progress.batch, context.progress.unsplit
-    text, trace = exception_words(error)
-    outcome, details = outcome_of(context, rescued)
-    in_step = phase in ("data loading", "update") or (batch is not None and phase != "evaluation")
-    lines = [text, f"It was raised in the {phase}{f' on rank {ranks.rank}' * (ranks.world > 1)}."]
-    if lengths := nan_source.lengths(batch):
-        lines.append(f"The batch has {row_lengths(lengths)}.")
-        details["lengths"] = lengths
-    if unsplit:
-        lines.append(f"It was not run in pieces, because {unsplit}. Lower max_length or the batch size.")
-    incident = finding(
-        "run_crashed",
-        "\n".join([*lines, outcome]),
-        step=context.steps_done + in_step,
-        exception=text,
-        phase=phase,
-        rank=ranks.rank,
-        traceback=trace,
-        **details,
-    )
-    if phase == "data loading" and (rows := tracebacks.rows_being_fetched(error)):
+@@    if phase == "data loading" and (rows := tracebacks.rows_being_fetched(error)):
         record = origins.record_of(context.trainer, context.memory.preparations, TRAINING_SET)
         return origins.with_rows(incident, TRAINING_SET, origins.of_rows(record, rows))
     if batch is None or phase == "evaluation":

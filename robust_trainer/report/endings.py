@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from ..curves.log import count
-from ..incidents import Incident, finding, listed
+from ..incidents import Incident, listed
+from ..messages import endings as messages
 from ..monitor.status import DEATHS, State
 from .runs import RunFiles
 
@@ -34,14 +35,9 @@ def with_ending(run: RunFiles, state: State) -> list[Incident]:
     if state not in DEATHS or is_told or (state == "crashed" and any(each.severity == "error" for each in incidents)):
         return incidents
     step = max(status.step, run.log.last_step)
-    killed = (
-        f"the process ended without a word, after step {step:,} or soon after.\nThat is what SIGKILL does: look for "
-        "the system's out-of-memory killer, a scheduler's time limit, or a machine that went down."
-    )
-    if not step:
-        killed += " Before the first step, any signal does it."
-    message = killed if state == "killed" else status.cause
-    return [*incidents, finding("interrupted" if state == "interrupted" else "run_crashed", message, step=step)]
+    if state == "killed":
+        return [*incidents, messages.killed(step)]
+    return [*incidents, messages.from_status(status.cause, step=step, by_signal=state == "interrupted")]
 
 
 def _with_awaited_rank(incidents: list[Incident], world: int) -> list[Incident]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...incidents import NAMED, Incident, defaults, finding
+from ...incidents import Incident, defaults
+from ...messages.resume import encoder_will_not_be_saved
 from ...upstream.transformers import language_model, saving
 from ..base import Check, Run
 
@@ -15,9 +16,4 @@ class Resumability(Check):
         if run.args.save_strategy == "no" or run.resumed or saving.has_own_reader(run.trainer):
             return
         if names := language_model.prompt_encoder_weights(run.model):
-            message = (
-                "PEFT saves a prompt encoder's output, not the encoder. This run's checkpoints serve for inference, "
-                "but neither a resume nor load_best_model_at_end can restore what it has learned.\nLoad a checkpoint "
-                "with PeftModel.from_pretrained, or use prompt tuning, or prefix tuning without a projection."
-            )
-            yield finding("resume_incomplete", message, checkpoint=None, tensors=names[:NAMED])
+            yield encoder_will_not_be_saved(names)

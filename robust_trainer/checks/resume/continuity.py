@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...incidents import Incident, defaults, finding
+from ...incidents import Incident, defaults
+from ...messages.resume import not_continued_exactly, rescue_is_inexact
 from ...upstream.kinds import Trainer
 from ...upstream.transformers import layout, saving, training_loop
 from ...upstream.versions import RESUMES_WITH_OWN_BATCH_SIZE
@@ -21,11 +22,9 @@ class Continuity(Check):
         trainer, checkpoint = run.trainer, run.resumed.checkpoint
         saved, where = layout.saved_arguments(checkpoint), str(checkpoint)
         if lines := _state(trainer, run.resumed, saved) | _batches(trainer, checkpoint, saved) | _stream(trainer):
-            message = f"resuming from {checkpoint} does not continue that run exactly.\n" + "\n".join(lines.values())
-            yield finding("resume_incomplete", message, checkpoint=where, affected=list(lines))
+            yield not_continued_exactly(checkpoint, lines)
         elif run.resumed.inexact:
-            message = f"{checkpoint} was rescued, and is not continued bit for bit, because {run.resumed.inexact}."
-            yield finding("resume_incomplete", message, severity="info", checkpoint=where, affected=["rescue"])
+            yield rescue_is_inexact(checkpoint, run.resumed.inexact)
 
 
 def _stream(trainer: Trainer) -> dict[str, str]:

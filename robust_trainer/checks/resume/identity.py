@@ -9,7 +9,8 @@ from transformers.trainer_utils import has_length
 
 from ...data.expectations import is_stored
 from ...data.sample import spread
-from ...incidents import Incident, defaults, finding
+from ...incidents import Incident, defaults
+from ...messages.resume import belongs_to_another_run
 from ...upstream.transformers import layout
 from ...upstream.trl import chat, preferences
 from ..base import Check, Run
@@ -41,19 +42,9 @@ class Identity(Check):
         if not lines:
             return
         is_extended = run.args.ignore_data_skip and list(lines) == ["data"] and now["rows"] > saved["rows"]
-        effect = (
-            "That run had finished, so nothing is trained on this data."
-            if run.steps_done >= run.trainer.state.max_steps
-            else "Some rows will be skipped, and others repeated."
-        )
-        yield finding(
-            "resume_mismatch",
-            f"{run.resumed.checkpoint} belongs to another run: {'; '.join(lines.values())}. {effect}\nTo go on with "
-            "that run, restore its data and seed. To start a new one, use another output_dir.",
-            severity="info" if is_extended else None,
-            checkpoint=str(run.resumed.checkpoint),
-            changed=list(lines),
-        )
+        had_finished = run.steps_done >= run.trainer.state.max_steps
+        incident = belongs_to_another_run(run.resumed.checkpoint, lines, had_finished)
+        yield incident.with_severity("info") if is_extended else incident
 
     def state_dict(self) -> dict[str, Any] | None:
         return self._now
