@@ -24,8 +24,9 @@ def repeated(names):
 # From the bottom up. A module may import its own layer and those below it.
 LAYERS = [
     ["incidents", "config"],
-    ["runtime", "messages"],
+    ["runtime.files", "messages"],
     ["upstream"],
+    ["runtime"],
     ["curves", "data", "probes", "weights", "hardware"],
     ["checks"],
     ["guard.privacy", "guard.journal", "guard.context"],

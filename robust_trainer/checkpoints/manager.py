@@ -273,8 +273,7 @@ class CheckpointManager:
 
     def _load_best(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         best = Path(str(self._context.trainer.state.best_model_checkpoint))
-        with self._context.progress.doing("loading of a checkpoint"):
-            return verify.verified(self._context, best, Seam.LOAD_BEST, partial(call, *args, **kwargs))
+        return verify.load_and_verify(self._context, best, Seam.LOAD_BEST, partial(call, *args, **kwargs))
 
     def _before_rollout(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Sampling from NaN weights trips a device assert, which nothing can catch or explain.

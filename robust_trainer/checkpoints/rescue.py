@@ -27,7 +27,6 @@ from ..step import weight_scans
 from ..step.step import Stepper
 from ..upstream import engines
 from ..upstream.kinds import Trainer, is_rl
-from ..upstream.torch import distributed
 from ..upstream.transformers import layout, saving, training_loop
 from ..upstream.trl import rl
 from ..upstream.versions import RESUMES_IN_OWN_ORDER
@@ -96,7 +95,7 @@ class Rescue:
             return Rescued(not_saved="no step had been finished")
         if not all_ranks and (reason := self._needs_others()):
             return Rescued(not_saved=reason)
-        ranks = context.ranks if all_ranks else Ranks(context.ranks.device, distributed=False)
+        ranks = context.ranks if all_ranks else context.ranks.alone()
         # A step that breaks may be the first sign of ruined weights, and then speaks for no checkpoint.
         has_broken_in_step = failed_in is not None and bool(self._stepper.recorder.batches)
         try:
@@ -148,7 +147,7 @@ class Rescue:
             if trainer.args.should_save and not target.exists():
                 stack.callback(_remove_if_unfinished, target)
             if is_alone:
-                stack.enter_context(distributed.saving_alone(trainer))
+                stack.enter_context(saving.without_other_ranks(trainer))
             stack.enter_context(self._last_step.rewound())
             stack.enter_context(self._manager.rescuing(self._last_step.pending(), inexact, together=not is_alone))
             saving.save_unscheduled(trainer, self._trial)

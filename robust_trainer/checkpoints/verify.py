@@ -79,12 +79,15 @@ def _trained_beside_adapters(model: nn.Module, adapters: Mapping[str, Path]) -> 
 
 @torch.no_grad()
 def _complete_model(model: nn.Module, files: list[Path]) -> list[str]:
-    live, lost = state_of(model), []
+    """Copies into the model each stored weight that it lacks. Returns the names of those that have no place."""
+    live = state_of(model)
+    lost = []
     stored = {plain_name(name): read for file in files for name, read in readers(file)}
     named = {name: stored.pop(name) for name in live if name in stored}
     # `save_pretrained` converts some weights, such as fused experts, and upstream's loader does not convert them back.
     for name, read in chain(named.items(), loading.as_loaded(model, stored, live) if stored else ()):
-        if _has_arrived(live, name, saved := read()):
+        saved = read()
+        if _has_arrived(live, name, saved):
             continue
         if name in live and live[name].shape == saved.shape and not live[name].is_meta:
             live[name].copy_(saved)
@@ -94,9 +97,12 @@ def _complete_model(model: nn.Module, files: list[Path]) -> list[str]:
 
 
 def _complete_adapter(model: Any, adapter: str, file: Path) -> list[str]:
+    """Loads an adapter again if some of its weights are absent. Returns the names of those that still are."""
+
     def absent() -> list[str]:
-        known = isinstance(model, PeftModel) and adapter in model.peft_config
-        as_saved = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False) if known else {}
+        as_saved = {}
+        if isinstance(model, PeftModel) and adapter in model.peft_config:
+            as_saved = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
         live = state_of(model) | as_saved
         return [name for name, saved in tensors_in(file) if not _has_arrived(live, plain_name(name), saved)]
 

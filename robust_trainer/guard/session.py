@@ -171,5 +171,4 @@ class Session:
 
     def _load_weights(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         checkpoint = Path(Argument.CHECKPOINT.of(args, kwargs))
-        with self._context.progress.doing("loading of a checkpoint"):
-            return verify.verified(self._context, checkpoint, Seam.LOAD_WEIGHTS, partial(call, *args, **kwargs))
+        return verify.load_and_verify(self._context, checkpoint, Seam.LOAD_WEIGHTS, partial(call, *args, **kwargs))

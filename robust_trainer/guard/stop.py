@@ -14,7 +14,6 @@ from ..incidents import TrainingFault
 from ..monitor import endings
 from ..monitor.run_monitor import RunMonitor
 from ..step.oom_split import is_out_of_memory
-from ..upstream.torch import distributed
 from .context import Context
 
 _LEAST_PATIENCE = 1.0  # seconds
@@ -105,8 +104,8 @@ class Stop:
         """The other ranks may or may not have the exception too."""
         context, progress = self._context, self._context.progress
         all_come = True
-        if context.ranks.world > 1 and self._rescue.has_work() and not context.why_no_rescue():
-            all_come = distributed.all_come(self._meeting_name("exception"), [context.steps_done])
+        if self._rescue.has_work() and not context.why_no_rescue():
+            all_come = context.ranks.meet(self._meeting_name("exception"), [context.steps_done])
         failed_in = progress.phase
         progress.phase = "training loop"
         try:
@@ -129,8 +128,6 @@ class Stop:
 
         A rank that does not come within as long again has no signal, or is waiting for this one in a collective call.
         """
-        if self._context.ranks.world == 1:
-            return True
         self._meetings += 1
         patience = 0.0
         if self._meetings <= _PATIENT_BOUNDARIES:

@@ -1,13 +1,12 @@
 """What is said when a signal or an exception ends a run."""
 
-import signal
 from typing import Any
 
-from ..messages import endings as messages
 from ..checkpoints.rescue import Rescued
 from ..data import origins
 from ..guard.context import Context
-from ..incidents import TRAINING_SET, Incident, TrainingFault, exception_words, finding
+from ..incidents import TRAINING_SET, Incident, TrainingFault, exception_words
+from ..messages import endings as messages
 from ..messages.steps import row_lengths
 from ..step import nan_source
 from ..upstream.torch import tracebacks
@@ -37,7 +36,32 @@ def interrupted(context: Context, number: int, rescued: Rescued) -> Incident:
 
 
 def crashed(context: Context, error: BaseException, rescued: Rescued) -> Incident:
-@@    if phase == "data loading" and (rows := tracebacks.rows_being_fetched(error)):
+    """The incident for an exception that ends the run, with its phase and the rows of its batch."""
+    phase, batch, unsplit = context.progress.phase, context.progress.batch, context.progress.unsplit
+    exception, traceback = exception_words(error)
+    outcome, details = outcome_of(context, rescued)
+    details = {"phase": phase, "rank": context.ranks.rank, "traceback": traceback} | details
+
+    where = f"the {phase}"
+    if context.ranks.world > 1:
+        where += f" on rank {context.ranks.rank}"
+    lines = [f"It was raised in {where}."]
+    if lengths := nan_source.lengths(batch):
+        lines.append(f"The batch has {row_lengths(lengths)}.")
+        details["lengths"] = lengths
+    if unsplit:
+        lines.append(f"It was not run in pieces, because {unsplit}. Lower max_length or the batch size.")
+
+    step = context.steps_done
+    if phase in ("data loading", "update") or (batch is not None and phase != "evaluation"):
+        step += 1
+    return _with_rows(context, error, messages.crashed(exception, step=step, lines=[*lines, outcome], details=details))
+
+
+def _with_rows(context: Context, error: BaseException, incident: Incident) -> Incident:
+    """Adds the rows of the training set that were being read or trained on, where they can be found."""
+    phase, batch, unsplit = context.progress.phase, context.progress.batch, context.progress.unsplit
+    if phase == "data loading" and (rows := tracebacks.rows_being_fetched(error)):
         record = origins.record_of(context.trainer, context.memory.preparations, TRAINING_SET)
         return origins.with_rows(incident, TRAINING_SET, origins.of_rows(record, rows))
     if batch is None or phase == "evaluation":

@@ -20,7 +20,7 @@ class Continuity(Check):
         if run.resumed is None or run.steps_done >= run.trainer.state.max_steps:
             return
         trainer, checkpoint = run.trainer, run.resumed.checkpoint
-        saved, where = layout.saved_arguments(checkpoint), str(checkpoint)
+        saved = layout.saved_arguments(checkpoint)
         if lines := _state(trainer, run.resumed, saved) | _batches(trainer, checkpoint, saved) | _stream(trainer):
             yield not_continued_exactly(checkpoint, lines)
         elif run.resumed.inexact:

@@ -1,7 +1,4 @@
-"""Upstream's ways of saving, rotating and loading checkpoints.
-
-How upstream uploads `output_dir`.
-"""
+"""Upstream's ways of saving, rotating, uploading and loading checkpoints."""
 
 import copy
 import sys
@@ -11,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import torch
 import transformers.trainer
 from torch import nn
 from transformers import TrainingArguments
@@ -130,6 +128,15 @@ def save_unscheduled(trainer: Trainer, trial: Any) -> None:
     with Seams(trainer) as seams:
         seams.wrap(trainer, "_push_from_checkpoint", lambda *_, **__: None)
         trainer._save_checkpoint(trainer.model_wrapped, trial)
+
+
+@contextmanager
+def without_other_ranks(trainer: Trainer) -> Iterator[None]:
+    """Lets one rank of DDP save. Upstream needs the others only to count operations, and to wait for them."""
+    with Seams(trainer) as seams:
+        seams.wrap(trainer, "store_flos", lambda _: None)
+        seams.wrap_shared(torch.distributed, "barrier", lambda *_, **__: None)
+        yield
 
 
 def announce_checkpoint(trainer: Trainer) -> None:
