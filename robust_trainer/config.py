@@ -26,21 +26,26 @@ def _setting(name: str, default: Any) -> Any:
 
     def read() -> Any:
         text = os.environ.get(_variable(name), "").strip().lower()
-        if not text:
-            return default
-        if isinstance(default, bool):
-            return _BOOLEANS.get(text, text)
-        if isinstance(default, int):
-            return int(text) if text.isdecimal() else text
-        if default is None:
-            with suppress(ValueError):
-                return None if text == "none" else float(text)
-        if isinstance(default, dict):
-            pairs = (pair.partition("=") for pair in text.split(",") if pair.strip())
-            return {code.strip(): level.strip() for code, _, level in pairs}
-        return text
+        return _parsed(text, like=default) if text else default
 
     return field(default_factory=read)
+
+
+def _parsed(text: str, like: Any) -> Any:
+    """A variable's text as a value of the default's type. What does not parse stays text, and is refused later."""
+    if isinstance(like, bool):
+        return _BOOLEANS.get(text, text)
+    if isinstance(like, int) and text.isdecimal():
+        return int(text)
+    if like is None and text == "none":
+        return None
+    if like is None:
+        with suppress(ValueError):
+            return float(text)
+    if isinstance(like, dict):
+        pairs = (pair.partition("=") for pair in text.split(",") if pair.strip())
+        return {code.strip(): level.strip() for code, _, level in pairs}
+    return text
 
 
 @dataclass(frozen=True)
@@ -103,18 +108,28 @@ class GuardConfig:
 
 def _valid_instead(name: str, value: Any) -> str | None:
     """The valid values of the field `name`, in words, unless `value` is one of them."""
+    if name == "severity":
+        return _valid_severities_instead(value)
     if name in _CHOICES:
-        return None if value in _CHOICES[name] else f"one of {', '.join(map(repr, _CHOICES[name]))}"
-    if name in _MINIMUM:
-        return None if type(value) is int and value >= _MINIMUM[name] else f"an integer of {_MINIMUM[name]} or more"
-    if name == "stall_seconds":
+        is_valid = value in _CHOICES[name]
+        valid = f"one of {', '.join(map(repr, _CHOICES[name]))}"
+    elif name in _MINIMUM:
+        is_valid = type(value) is int and value >= _MINIMUM[name]
+        valid = f"an integer of {_MINIMUM[name]} or more"
+    elif name == "stall_seconds":
         is_valid = value is None or (type(value) in (int, float) and 0 < value < math.inf)
-        return None if is_valid else "a number of seconds above 0, or None"
-    if name != "severity":
-        return None if isinstance(value, bool) else f"True or False (in the environment: {', '.join(_BOOLEANS)})"
+        valid = "a number of seconds above 0, or None"
+    else:
+        is_valid = isinstance(value, bool)
+        valid = f"True or False (in the environment: {', '.join(_BOOLEANS)})"
+    return None if is_valid else valid
+
+
+def _valid_severities_instead(value: Any) -> str | None:
     if not isinstance(value, Mapping) or any(level not in _LEVELS for level in value.values()):
         return f"a mapping from incident codes to one of {', '.join(map(repr, _LEVELS))}"
     # Other unknown codes may belong to a check that is yet to be defined. `train()` refuses them if they do not.
     unknown = map(str, value.keys() - KNOWN_CODES)
-    misspelt = any(difflib.get_close_matches(code, DEFAULT_SEVERITY, 1, _ALIKE) for code in unknown)
-    return f"keyed by the codes of your own checks or by these: {', '.join(DEFAULT_SEVERITY)}" if misspelt else None
+    if any(difflib.get_close_matches(code, DEFAULT_SEVERITY, n=1, cutoff=_ALIKE) for code in unknown):
+        return f"keyed by the codes of your own checks or by these: {', '.join(DEFAULT_SEVERITY)}"
+    return None

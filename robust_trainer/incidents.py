@@ -201,6 +201,12 @@ def check_skipped(check: str, reason: object, *, user_check: bool = False) -> In
     return broken_check(check, reason, user_check)
 
 
+def unguarded(trainer: object, reason: str = "it has a training loop of its own") -> Incident:
+    """Says that not a check but the whole guard has stepped aside."""
+    message = f"{type(trainer).__name__} is unguarded, because {reason}. Non-finite steps can reach its weights."
+    return finding("check_skipped", message, severity="warning", check="guard", reason=reason)
+
+
 def _stepped_aside(check: str, reason: str, **details: Any) -> Incident:
     ending = "" if reason.endswith(".") else "."
     message = f"{check} did not run: {reason}{ending}"

@@ -19,8 +19,8 @@ from ..upstream.kinds import is_rl
 from ..upstream.transformers import layout, saving
 from ..upstream.transformers.seams import Seam, Seams
 from ..weights.save_observer import SaveObserver
-from . import verify
-from .best import Best
+from . import verify_load
+from .best import BestModel
 from .history import CheckpointHistory
 from .inspect import BAD_OPTIMIZER
 from .last_step import LastStep
@@ -61,7 +61,7 @@ class CheckpointManager:
         self._context = context
         self._stepper = stepper
         self._last_step = last_step
-        self._best = Best(context.trainer, origin.state.best_non_finite_share)
+        self._best = BestModel(context.trainer, origin.state.best_non_finite_share)
         self._saves_together = context.ranks.world == 1 or context.engine.takes_model_apart
         self._all_ranks_save = False
         self._rescue: _RescueRequest | None = None
@@ -273,7 +273,7 @@ class CheckpointManager:
 
     def _load_best(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         best = Path(str(self._context.trainer.state.best_model_checkpoint))
-        return verify.load_and_verify(self._context, best, Seam.LOAD_BEST, partial(call, *args, **kwargs))
+        return verify_load.load_and_verify(self._context, best, Seam.LOAD_BEST, partial(call, *args, **kwargs))
 
     def _before_rollout(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Sampling from NaN weights trips a device assert, which nothing can catch or explain.

@@ -10,7 +10,7 @@ from ..guard.context import Context
 from ..incidents import Incident, Severity, check_skipped, fault, finding, listed
 from ..messages.resume import files_have_changed
 from ..upstream.transformers import layout, saving
-from . import stored
+from . import saved_tensors
 from .inspect import Checkpoint, identify, inspect, left_by_earlier_runs
 from .save import restore_previous
 from .state_file import STATE_FILE, SavedState
@@ -231,7 +231,7 @@ def _why_unloadable(context: Context, found: Checkpoint, names: Iterable[str]) -
     if not defect:
         is_vouched_for = state.weights_finite and state.optimizer_finite and not found.unchecked
         unchanged = state.files.keys() - found.changed if is_vouched_for else set()
-        defect = stored.flaw(context, [path / name for name in names], {path / name for name in unchanged})
+        defect = saved_tensors.flaw(context, [path / name for name in names], {path / name for name in unchanged})
     return defect or ""
 
 

@@ -14,7 +14,7 @@ from ..guard.context import Context
 from ..runtime.files import with_retry
 from ..upstream.transformers import layout, saving
 from ..upstream.transformers.seams import Seam, Seams
-from . import stored
+from . import saved_tensors
 from .state_file import STATE_FILE, Digest, SavedState
 
 _PREVIOUS = ".previous"
@@ -127,7 +127,7 @@ class Save:
         for name in layout.loadable_files(self.target):
             is_new = name in files and files[name] != before.get(name)
             try:
-                flaw = stored.flaw(self._context, [self.target / name]) if is_new else None
+                flaw = saved_tensors.flaw(self._context, [self.target / name]) if is_new else None
             except OSError:
                 del files[name]
                 continue

@@ -46,7 +46,21 @@ _WHOLE_PHASES: tuple[Phase, ...] = ("evaluation", "save", "loading of a checkpoi
 
 @dataclass
 class Memory:
-    """What the guard keeps on a trainer. Nothing here refers to it, so `del trainer` frees its memory at once."""
+    """What the guard keeps on a trainer. Nothing here refers to it, so `del trainer` frees its memory at once.
+
+    Attributes:
+        checks: Those that the user has added.
+        preparations: What became of each dataset while the trainer was built.
+        given: The conversations to which TRL has applied the chat template.
+        surveyor: Makes the passes over whole datasets, and remembers their verdicts.
+        baseline: The non-finite values that the weights hold by design.
+        batches_tracked: How many batches each BatchNorm layer had seen when the run began.
+        save_observer: That of the save which is under way, if one is.
+        history: What the latest run has recorded.
+        last_good: Its last good checkpoint.
+        rotation: Keeps upstream's save from deleting checkpoints.
+        too_large: The smallest size of a batch for which memory ran out, in training and in evaluation.
+    """
 
     checks: list[Check] = field(default_factory=list)
     preparations: list[Preparation] = field(default_factory=list)
@@ -54,14 +68,17 @@ class Memory:
     surveyor: Surveyor = field(default_factory=Surveyor)
     baseline: Baseline | None = None
     batches_tracked: dict[str, int] = field(default_factory=dict)
-    save_observer: SaveObserver | None = None  # only while a save is under way
+    save_observer: SaveObserver | None = None
     history: History = field(default_factory=History)
     last_good: Path | None = None
     rotation: RotationSwitch = field(default_factory=RotationSwitch)
-    too_large: dict[str, float] = field(default_factory=dict)  # the smallest size for which memory ran out, by mode
+    too_large: dict[str, float] = field(default_factory=dict)
 
     def begin_run(self) -> None:
-        self.history, self.baseline, self.last_good = History(), None, None
+        """Forgets the last run."""
+        self.history = History()
+        self.baseline = None
+        self.last_good = None
         self.too_large.clear()
 
     def release(self) -> None:
@@ -100,6 +117,7 @@ class Progress:
     is_over: bool = False
 
     def begin_loop(self) -> None:
+        """Starts over, as upstream does each time that it enters its loop."""
         self.phase = "training loop"
         self.loops += 1
         self.batch = None
@@ -125,34 +143,36 @@ class Context:
 
     def __init__(self, trainer: Trainer, config: GuardConfig, incidents: list[Incident], memory: Memory) -> None:
         args = trainer.args
-        self.trainer, self.config, self.memory = trainer, config, memory
+        self.trainer = trainer
+        self.config = config
+        self.memory = memory
         self.ranks = Ranks(args.device, args.world_size > 1)
-        self.engine, self.progress = engine_of(trainer), Progress()
+        self.engine = engine_of(trainer)
+        self.progress = Progress()
         self.output_dir = Path(str(args.output_dir))
-        tell = partial(training_loop.announce_incident, trainer)
-
         self.journal = Journal(
             incidents=incidents,
             config=config,
             output_dir=self.output_dir,
             is_main=args.process_index == 0,
             history=memory.history,
-            listener=tell,
+            listener=partial(training_loop.announce_incident, trainer),
             has_tracker_callback=partial(has_tracker_callback, trainer),
         )
         self.rows = RowSearch(trainer, memory.preparations)
         self.checks = self.runner(self.ranks, self.journal.record_all)
 
     def runner(self, ranks: Ranks, record: Callable[[Iterable[Incident]], None], is_preview: bool = False) -> Runner:
+        """A runner of the checks, which agrees with these `ranks` and hands their findings to `record`."""
         run = Run(
-            self.trainer,
-            self.config,
-            self.ranks.rank,
-            self.ranks.world,
-            self.engine,
-            self.memory.preparations,
-            self.memory.given,
-            is_preview,
+            trainer=self.trainer,
+            config=self.config,
+            rank=self.ranks.rank,
+            world_size=self.ranks.world,
+            engine=self.engine,
+            preparations=self.memory.preparations,
+            given=self.memory.given,
+            is_preview=is_preview,
             warned_of=self.memory.history.warnings,
         )
         return Runner(run, ranks, record, self.memory.checks, self.memory.surveyor)
@@ -160,7 +180,8 @@ class Context:
     @contextmanager
     def observing_save(self, folder: Any, is_checkpoint: bool = False) -> Iterator[SaveObserver]:
         """Has the models that are saved in the block watched by a new observer."""
-        memory, outer = self.memory, self.memory.save_observer
+        memory = self.memory
+        outer = memory.save_observer
         memory.save_observer = SaveObserver(self.trainer, memory.batches_tracked, folder, is_checkpoint)
         try:
             yield memory.save_observer

@@ -46,19 +46,31 @@ _RECOVERIES: tuple[Code, ...] = (
 
 @dataclass
 class History:
-    """What a run has recorded so far. It outlives `train()`, so that a later evaluation repeats no warning."""
+    """What a run has recorded so far. It outlives `train()`, so that a later evaluation repeats no warning.
 
-    run: str = field(default_factory=lambda: uuid.uuid4().hex)  # a resumed run takes over its checkpoint's
-    attempt: str = field(default_factory=lambda: uuid.uuid4().hex)  # of this `train()`
+    Attributes:
+        run: The run's id. A resumed run takes over its checkpoint's.
+        attempt: The id of this call of `train()`.
+        codes: How many incidents each code has had.
+        warnings: How many of those were warnings.
+        errors: How many errors there have been.
+        skipped_checks: The messages of `check_skipped`, each of which is recorded once.
+        write_failed: The file could not be written, and the run has said so.
+        is_calling_listener: The listener is running. It may cause incidents, and would then be called without end.
+        tracked: A tracker has been on. All ranks get the first rank's history, and so learn of one that only it has.
+        file_cleared: The dataset's text has been taken out of the file's earlier lines.
+    """
+
+    run: str = field(default_factory=lambda: uuid.uuid4().hex)
+    attempt: str = field(default_factory=lambda: uuid.uuid4().hex)
     codes: Counter[str] = field(default_factory=Counter)
     warnings: Counter[str] = field(default_factory=Counter)
     errors: int = 0
     skipped_checks: set[str] = field(default_factory=set)
     write_failed: bool = False
-    telling: bool = False
-    # All ranks get the first rank's history, and so learn of a tracker that the script started on that rank alone.
+    is_calling_listener: bool = False
     tracked: bool = field(default_factory=has_tracker_run)
-    file_cleared: bool = False  # of the dataset's text
+    file_cleared: bool = False
 
     def count(self, incident: Incident) -> int:
         """Counts it, and returns how many of its code there have been."""
@@ -110,63 +122,46 @@ class Journal:
         """The incident as it may be printed, written, raised or handed to a callback."""
         return without_data(incident) if self.is_tracked() else incident
 
-    def record(self, found: Incident, *, recovered: bool = False, printed: bool = False) -> None:
-        """Records an incident, and raises `TrainingFault` if it is an error from which the run has not `recovered`.
+    def record(self, *found: Incident, recovered: bool = False, printed: bool = False) -> None:
+        """Records what all ranks know, and then raises `TrainingFault` for the first error among it.
 
-        The first warning of each code is printed. A note is only if it asks to be `printed`.
+        An error from which the run has `recovered` counts as a warning. The first warning of each code is printed. A
+        note is only if it asks to be `printed`. What a single rank has found goes through `checks.post`, which brings
+        it here on every rank.
         """
-        incident, history = graded(found, self.config), self.history
-        if incident is None or self._said_before(incident):
-            return
-        if recovered and incident.severity == "error":
-            incident = replace(incident, severity="warning")
-        if (count := history.count(incident)) > KEPT:
-            if count.bit_count() > 1 and incident.severity != "error":
-                return
-            incident = replace(incident, details=incident.details | {"count": count})
-        self.incidents.append(incident)
-        incident = self.shareable(incident)
-        if self.is_main:
-            self._write(incident)
-            if incident.severity == "warning" and history.warnings[incident.code] == 1:
-                logger.warning("%s", incident)
-            elif incident.severity == "info" and count == 1:
-                logger.log(logging.WARNING if printed else logging.INFO, "%s", incident)
-        if not history.telling:  # a listener may cause incidents itself, and would then be called without end
-            history.telling = True
-            try:
-                self.listener(incident)
-            finally:
-                history.telling = False
-        if incident.severity == "error" and history.tracked:
-            raise fault(incident) from None  # an exception that is being handled may quote a row
-        if incident.severity == "error":
-            raise fault(incident)
-
-    def record_all(self, findings: Iterable[Incident]) -> None:
-        """Records every finding, and only then raises for the first error among them."""
         errors = []
-        for finding in findings:
+        for incident in filter(None, (graded(each, self.config) for each in found)):
+            if recovered and incident.severity == "error":
+                incident = incident.with_severity("warning")
+            shared = self._keep(incident)
+            if shared is None:
+                continue
+            if self.is_main:
+                self._publish(shared, printed)
             try:
-                self.record(finding)
+                self._call_listener(shared)
             except TrainingFault as error:
                 errors.append(error)
+            if shared.severity == "error":
+                errors.append(fault(shared))
+        if errors and self.history.tracked:
+            raise errors[0] from None  # an exception that is being handled may quote a row
         if errors:
             raise errors[0]
 
+    def record_all(self, findings: Iterable[Incident]) -> None:
+        self.record(*findings)
+
     def record_alone(self, found: Incident, writes: bool = True) -> None:
-        """For a stall or a death, which no rank can share with another. It works in any thread, and never raises."""
+        """Records a stall or a death, which no rank can share with another. It never raises, in any thread."""
         incident = graded(replace(found, details=found.details | {"attempt": self.history.attempt}), self.config)
-        if incident is None or (count := self.history.count(incident)) > KEPT:
+        shared = self._keep(incident) if incident else None
+        if shared is None:
             return
-        self.incidents.append(incident)
-        incident = self.shareable(incident)
         if writes:
-            self._write(incident)
-            if count == 1:
-                logger.log(logging.INFO if incident.severity == "info" else logging.WARNING, "%s", incident)
+            self._publish(shared, printed=shared.severity == "error")
         with suppress(Exception):
-            self.listener(incident)
+            self.listener(shared)
 
     def has(self, code: Code) -> bool:
         """Whether this run has recorded an incident with this code."""
@@ -178,6 +173,40 @@ class Journal:
             counts = ", ".join(f"{code} x{count}" for code, count in self.history.warnings.items())
             command = f"robust-trainer report {printable(shlex.quote(str(self.output_dir)))}"
             logger.warning("robust_trainer: this run had warnings: %s.\n  For causes and remedies: %s", counts, command)
+
+    def _keep(self, incident: Incident) -> Incident | None:
+        """Counts an incident and adds it to the list. Returns its shareable form, or `None` if it is not kept."""
+        if self._said_before(incident):
+            return None
+        count = self.history.count(incident)
+        if count > KEPT:
+            is_doubling = count.bit_count() == 1
+            if not is_doubling and incident.severity != "error":
+                return None
+            incident = replace(incident, details=incident.details | {"count": count})
+        self.incidents.append(incident)
+        return self.shareable(incident)
+
+    def _publish(self, incident: Incident, printed: bool) -> None:
+        """Writes an incident to the file, and logs the first of its code. An error is left to its exception."""
+        self._write(incident)
+        if incident.severity == "warning":
+            if self.history.warnings[incident.code] == 1:
+                logger.warning("%s", incident)
+        elif self.history.codes[incident.code] == 1:
+            if printed:
+                logger.warning("%s", incident)
+            elif incident.severity == "info":
+                logger.info("%s", incident)
+
+    def _call_listener(self, incident: Incident) -> None:
+        if self.history.is_calling_listener:
+            return
+        self.history.is_calling_listener = True
+        try:
+            self.listener(incident)
+        finally:
+            self.history.is_calling_listener = False
 
     def _said_before(self, incident: Incident) -> bool:
         if not incident.is_a("check_skipped"):
@@ -197,13 +226,15 @@ class Journal:
         self._clear_file()
         time = datetime.now(UTC).isoformat(timespec="seconds")
         entry = {"format_version": INCIDENTS_FORMAT, "run": self.history.run, "time": time, **asdict(incident)}
-        line, path = json.dumps(entry), self.output_dir / INCIDENTS_FILE
+        path = self.output_dir / INCIDENTS_FILE
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a+b") as file:
                 file.seek(max(file.tell() - 1, 0))
-                after_cut_line = file.read(1) not in (b"", b"\n")  # a kill or a full disk left half a line
-                file.write(b"\n" * after_cut_line + line.encode() + b"\n")
+                line = json.dumps(entry).encode() + b"\n"
+                if file.read(1) not in (b"", b"\n"):  # a kill or a full disk left half a line
+                    line = b"\n" + line
+                file.write(line)
         except OSError as error:
             if not self.history.write_failed:
                 logger.warning(

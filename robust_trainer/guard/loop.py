@@ -21,7 +21,7 @@ from ..checkpoints.rescue import Rescue
 from ..checks.base import Resumed
 from ..checks.data.steps import asks_for_steps
 from ..hardware import nan_safe
-from ..incidents import KNOWN_CODES, Incident, TrainingFault, check_skipped, finding
+from ..incidents import KNOWN_CODES, TrainingFault, check_skipped, finding, unguarded
 from ..messages.steps import all_steps_skipped
 from ..monitor import endings
 from ..monitor.run_monitor import RunMonitor
@@ -32,19 +32,12 @@ from ..step.metrics import SKIPPED_STEPS, Meter
 from ..step.rewards import Rewards, RolloutCounter
 from ..step.step import Result, Stepper
 from ..upstream import engines, user_code
-from ..upstream.kinds import Trainer
 from ..upstream.transformers import saving, training_loop
 from ..upstream.transformers.seams import Argument, Seam, Seams
 from ..upstream.transformers.training_loop import NanFilter
 from .context import Context
 from .logs import Logs
 from .stop import Stop
-
-
-def unguarded(trainer: Trainer, reason: str) -> Incident:
-    """Says that not a check but the whole guard has stepped aside."""
-    message = f"{type(trainer).__name__} is unguarded, because {reason}. Non-finite steps can reach its weights."
-    return finding("check_skipped", message, severity="warning", check="guard", reason=reason)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """`GuardMixin`: the few overrides through which a trainer is guarded. Switched off, each just calls upstream.
 
-Makes a guarded class show upstream's signatures and docstrings, to `inspect`, `help` and argument parsers.
+The overrides are attached from a table, and not written in the class, so that editors and type checkers see upstream's
+signatures. A guarded class also shows those to `inspect`, `help` and argument parsers.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ import transformers.trainer
 from ..checks.base import Check, validate
 from ..config import GuardConfig
 from ..data import origins
-from ..incidents import Incident
+from ..incidents import Incident, unguarded
+from ..preflight import check as preflight
 from ..runtime.ranks import Ranks
 from ..step.metrics import is_guard_key
 from ..upstream import contract, engines
@@ -23,7 +25,6 @@ from ..upstream.kinds import Trainer, is_preference, is_sft
 from ..upstream.transformers import training_loop
 from ..upstream.trl import chat, preparing
 from .context import Context, Memory
-from .loop import unguarded
 from .session import Session
 
 
@@ -61,8 +62,10 @@ class GuardMixin:
         nothing. Every rank must then call it.
         """
         trainer = cast("Guarded", self)
-        prepares = is_sft(trainer) or is_preference(trainer)  # for the others, scripts rely on `check() == []`
-        return [each for each in preview(trainer, rehearse) if prepares or not each.is_a("data_summary")]
+        found = preview(trainer, rehearse)
+        if is_sft(trainer) or is_preference(trainer):
+            return found
+        return [incident for incident in found if not incident.is_a("data_summary")]  # the manual shows `check() == []`
 
     def add_check(self, check: Check) -> None:
         """Adds an instance of your own subclass of `Check`, for this run and later ones."""
@@ -83,8 +86,8 @@ class GuardMixin:
         super().__init_subclass__(**kwargs)
         if transformers.trainer.Trainer in cls.__mro__[: cls.__mro__.index(GuardMixin)]:
             raise TypeError(f"GuardMixin guards the bases after it. Write `class {cls.__name__}(GuardMixin, ...)`.")
-        _watch_own_save(cls)
-        adopt(cls, GuardMixin, list(_OVERRIDES))
+        _observe_own_save(cls)
+        _show_upstreams_signatures(cls)
 
 
 if TYPE_CHECKING:
@@ -93,9 +96,10 @@ if TYPE_CHECKING:
         """Any guarded trainer, as this package sees it."""
 
 
-def _watch_own_save(cls: Any) -> None:
-    """What a subclass's `save_model` writes after upstream's is a part of the save, so the proof must wait for it."""
-    own, is_inherited = cls.save_model, "save_model" not in vars(cls)
+def _observe_own_save(cls: Any) -> None:
+    """Wraps a subclass's `save_model`. What it writes after upstream's is a part of the save that is proved."""
+    own = cls.save_model
+    is_inherited = "save_model" not in vars(cls)
     if not inspect.isfunction(own) or own.__globals__.get("__package__") == __package__:
         return
 
@@ -112,17 +116,21 @@ def _watch_own_save(cls: Any) -> None:
 
 def preview(trainer: Guarded, rehearse: bool) -> list[Incident]:
     """All that can be known without a training step, with the summary of the data."""
-    return _session(trainer).check(rehearse) if trainer.guard.enabled else []
+    if not trainer.guard.enabled:
+        return []
+    return preflight.check(_session(trainer).context, with_rehearsal=rehearse)
 
 
 def _session(trainer: Guarded) -> Session:
-    """That of the `train()` under way. Outside one, incidents still count towards the latest run."""
+    """The session of the `train()` under way, or a new one whose incidents count towards the latest run."""
     return trainer._guard_session or Session(Context(trainer, trainer.guard, trainer.incidents, trainer._guard_memory))
 
 
 def _construct(trainer: Guarded, call: Callable[..., None], /, *args: Any, guard: Any = None, **kwargs: Any) -> None:
+    """Builds the trainer, notes where its rows came from, and refuses a release that lacks what the guard needs."""
     trainer.guard = GuardConfig() if guard is None else guard
-    trainer.incidents, trainer._guard_memory = [], Memory()
+    trainer.incidents = []
+    trainer._guard_memory = Memory()
     if not trainer.guard.enabled:
         return call(*args, **kwargs)
     preparing.construct(trainer, call, args, kwargs)
@@ -142,6 +150,7 @@ def _prepare_dataset(trainer: Guarded, call: Callable[..., Any], /, dataset: Any
 
 
 def _train(trainer: Guarded, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Begins a run, and gives it a session until it ends."""
     if trainer._guard_session is not None:
         return call(*args, **kwargs)
     memory = trainer._guard_memory
@@ -163,11 +172,12 @@ def _check_and_step_aside(trainer: Guarded, reason: str) -> None:
     """Records that the loop is unguarded, and the findings of the checks that need no step and no other rank."""
     context = Context(trainer, trainer.guard, trainer.incidents, trainer._guard_memory)
     context.journal.record(unguarded(trainer, reason))
-    context.journal.record_all(Session(context).check(False))
+    context.journal.record_all(preflight.check(context, with_rehearsal=False))
     context.memory.release()
 
 
 def _in_session(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A handler that passes the call on to a method of `Session`."""
     return lambda trainer, call, /, *args, **kwargs: method(_session(trainer), call, args, kwargs)
 
 
@@ -187,16 +197,19 @@ def _without_guard_keys(objective: Callable[[dict[str, float]], Any], metrics: d
 
 
 def _override(name: str, handler: Callable[..., Any]) -> None:
+    """Gives the mixin a method that hands the trainer, upstream's method and the arguments to `handler`."""
+
     def method(self: GuardMixin, /, *args: Any, **kwargs: Any) -> Any:
         call = getattr(super(GuardMixin, self), name)
-        is_on = name == "__init__" or self.guard.enabled
-        return handler(self, call, *args, **kwargs) if is_on else call(*args, **kwargs)
+        if name == "__init__" or self.guard.enabled:
+            return handler(self, call, *args, **kwargs)
+        return call(*args, **kwargs)
 
-    method.__name__, method.__qualname__ = name, f"GuardMixin.{name}"
+    method.__name__ = name
+    method.__qualname__ = f"GuardMixin.{name}"
     setattr(GuardMixin, name, method)
 
 
-# These are attached here, and not in the class, so that editors and type checkers see upstream's signatures.
 _OVERRIDES: dict[str, Callable[..., Any]] = {
     "__init__": _construct,
     "_prepare_dataset": _prepare_dataset,
@@ -214,12 +227,12 @@ for _name, _handler in _OVERRIDES.items():
     _override(_name, _handler)
 
 
-def adopt(cls: type, mixin: type, names: list[str]) -> None:
-    """Where `cls` inherits one of these methods from `mixin`, presents it as that of the trainer behind the mixin."""
-    following = cls.__mro__[cls.__mro__.index(mixin) + 1 : -1]
-    for name in names:
+def _show_upstreams_signatures(cls: type) -> None:
+    """Presents each override that `cls` inherits from the mixin as the method of the trainer behind the mixin."""
+    following = cls.__mro__[cls.__mro__.index(GuardMixin) + 1 : -1]
+    for name in _OVERRIDES:
         theirs = next((vars(base)[name] for base in following if name in vars(base)), None)
-        if theirs is None or getattr(cls, name) is not getattr(mixin, name):
+        if theirs is None or getattr(cls, name) is not getattr(GuardMixin, name):
             continue
         method = _delegate(cls, name, theirs)
         if name == "__init__":

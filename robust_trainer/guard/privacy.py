@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..incidents import INCIDENTS_FILE, Code, Incident
-from ..runtime.files import LOG_FILE, STATUS_FILE
+from ..runtime.files import LOG_FILE, STATUS_FILE, replacing
 
 PAGE_MARK = '<meta name="generator" content="robust-trainer report">'
 _HEAD = 512  # bytes
@@ -90,12 +90,8 @@ def remove_data_from_file(file: Path) -> None:
     after = b"".join(map(_line_without_data, before.splitlines()))
     if after == before:
         return
-    draft = file.with_name(f"{file.name}.draft")
-    try:
+    with replacing(file) as draft:
         draft.write_bytes(after)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _line_without_data(line: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""One call of the trainer. For `train()`: the checkpoint that it resumes from, its loops, and the summary after it."""
+"""What the guard does around each call of a trainer: `train`, `evaluate`, a save and an upload."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -10,12 +10,10 @@ from typing import Any
 
 from transformers.trainer_utils import TrainOutput
 
-from ..checkpoints import resume, rollback, verify
+from ..checkpoints import resume, rollback, verify_load
 from ..checks.runner import Runner
-from ..incidents import KNOWN_CODES, Incident, finding
+from ..incidents import unguarded
 from ..monitor.run_monitor import RunMonitor
-from ..preflight.rehearsal import rehearse
-from ..runtime.ranks import Ranks
 from ..step import evaluation, weight_scans
 from ..step.metrics import is_guard_key
 from ..step.rewards import Rewards
@@ -23,59 +21,41 @@ from ..upstream.transformers import notebook, saving, training_loop
 from ..upstream.transformers.seams import Args, Argument, Kwargs, Seam, Seams
 from ..weights.save_observer import SaveObserver
 from .context import Context
-from .journal import graded
-from .loop import Loop, LoopCall, unguarded
+from .loop import Loop, LoopCall, Training
 from .privacy import private_files
-
-_OWN_LOOP = "it has a training loop of its own"
 
 
 class Session:
-    """The mixin's overrides end here. Each gets upstream's method as `call`, and that call's arguments."""
+    """The guard's part in each method that the mixin overrides.
+
+    Each of these gets upstream's method as `call`, and that call's arguments. One session lasts for a whole `train()`,
+    and every call outside one has its own.
+    """
 
     def __init__(self, context: Context) -> None:
-        self._context, self._trainer = context, context.trainer
+        self.context = context
+        self._trainer = context.trainer
         self._rewards = Rewards(context)
         self._origin = resume.Origin()
         self._loop: Loop | None = None
         self._monitor: RunMonitor | None = None
 
-    def check(self, rehearses: bool) -> list[Incident]:
-        """Every finding that needs no training step, without raising. Only a rehearsal may make a collective."""
-        context, found = self._context, list[Incident]()
-        if training_loop.has_own_loop(type(self._trainer)):
-            found.append(unguarded(self._trainer, _OWN_LOOP))
-        checks = context.runner(self._alone(), found.extend, is_preview=True)
-        checks.call_once("before_wrapping")
-        checks.call_once("before_training")
-        checks.call_once("on_preview")
-        found += rehearse(context) if rehearses else []
-        if any(each.is_a("no_supervised_tokens") for each in found):  # it is why the set is empty
-            found = [each for each in found if not each.is_a("no_training_steps")]
-        # `train()` refuses these whatever the severities are.
-        problems = filter(None, (rollback.why_impossible(context), context.unknown_codes(KNOWN_CODES)))
-        refusals = [finding("setting_ineffective", problem, severity="error") for problem in problems]
-        reported = filter(None, (graded(each, context.config) for each in found))
-        return refusals + [context.journal.shareable(each) for each in reported]
-
     def train(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        context, trainer = self._context, self._trainer
+        """Chooses the checkpoint to resume from, has upstream train, and records how the run has ended."""
+        context, trainer = self.context, self._trainer
         if training_loop.has_own_loop(type(trainer)):
-            context.journal.record(unguarded(trainer, _OWN_LOOP))
+            context.journal.record(unguarded(trainer))
             return call(*args, **kwargs)
         if problem := rollback.why_impossible(context):
             raise ValueError(problem)
         handled = sys.exception()
         try:
-            if (requested := Argument.RESUME.of(args, kwargs)) and Argument.RESUME.is_taken_by(call):
-                self._origin = origin = resume.choose(context, requested)
-                if origin.checkpoint or origin.passed_over:  # with no checkpoint at all, upstream's own error stands
-                    args, kwargs = Argument.RESUME.replaced(origin.checkpoint and str(origin.checkpoint), args, kwargs)
+            args, kwargs = self._with_chosen_checkpoint(call, args, kwargs)
             with Seams(trainer) as seams:
                 seams.around(Seam.LOAD_WEIGHTS, self._load_weights)
                 result = call(*args, **kwargs)
             if self._loop is None:
-                context.journal.record(unguarded(trainer, _OWN_LOOP))
+                context.journal.record(unguarded(trainer))
             return result
         finally:
             try:
@@ -84,40 +64,45 @@ class Session:
                 context.journal.summarise()
 
     def loop(self, call: Callable[..., TrainOutput], args: Args, kwargs: Kwargs) -> TrainOutput:
-        """Upstream may enter its loop several times in one `train()`, to find a batch size."""
-        loaded = Path(given) if (given := Argument.RESUMED.of(args, kwargs)) else None
+        """Guards upstream's loop, which one `train()` may enter several times, to find a batch size."""
+        given = Argument.RESUMED.of(args, kwargs)
+        loaded = Path(given) if given else None
         if loaded != self._origin.checkpoint:  # a subclass's `train` has made its own choice
-            self._origin = resume.starting_from(self._context, loaded)
-        is_outside_train, handled = vars(self._trainer).get("_guard_session") is not self, sys.exception()
-        self._monitor = self._monitor or RunMonitor(self._context)
+            self._origin = resume.starting_from(self.context, loaded)
         loop_call = LoopCall(
             origin=self._origin,
             trial=Argument.TRIAL.of(args, kwargs),
             ignored_keys=Argument.IGNORED_KEYS.of(args, kwargs),
         )
-        self._loop = Loop(self._context, self._rewards, self._monitor, loop_call)
+        self._monitor = self._monitor or RunMonitor(self.context)
+        self._loop = Loop(self.context, self._rewards, self._monitor, loop_call)
+        handled = sys.exception()
         try:
             return self._loop.run(partial(call, *args, **kwargs))
         finally:
-            if is_outside_train:  # a subclass's `train` never called ours
+            if vars(self._trainer).get("_guard_session") is not self:  # a subclass's `train` never called ours
                 self._close_monitor(handled)
 
     def evaluation_loop(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Counts the non-finite batches of an evaluation, and splits those that do not fit in memory."""
         prefix = Argument.PREFIX.of(args, kwargs) or "eval"
-        training = self._loop.training if self._loop else None
-        return evaluation.evaluate(self._context, self._rewards, partial(call, *args, **kwargs), prefix, training)
+        return evaluation.evaluate(
+            self.context, self._rewards, partial(call, *args, **kwargs), prefix, self._training()
+        )
 
     def evaluate(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        with Seams(self._trainer) as seams, self._context.progress.doing("evaluation"):
+        """Shows an evaluation's metrics to the checks."""
+        with Seams(self._trainer) as seams, self.context.progress.doing("evaluation"):
             notebook.keep_from_table(seams, self._trainer, is_guard_key)
             metrics = call(*args, **kwargs)
         if isinstance(metrics, dict):
-            self._checks().call("on_evaluate", self._context.steps_done, MappingProxyType(metrics))
+            self._checks().call("on_evaluate", self.context.steps_done, MappingProxyType(metrics))
         return metrics
 
     def upload(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        with Seams(self._trainer) as seams, self._context.memory.rotation.resumed(self._trainer.args):
-            saving.keep_back(seams, [*private_files(Path(str(self._trainer.args.output_dir)))])
+        """Keeps the files that may quote the dataset out of an upload to the Hub."""
+        with Seams(self._trainer) as seams, self.context.memory.rotation.resumed(self._trainer.args):
+            saving.leave_out_of_uploads(seams, list(private_files(Path(str(self._trainer.args.output_dir)))))
             return call(*args, **kwargs)
 
     def save_checkpoint(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -125,14 +110,15 @@ class Session:
         try:
             return call(*args, **kwargs)
         finally:
-            self._context.memory.rotation.resume(self._trainer.args)
+            self.context.memory.rotation.resume(self._trainer.args)
 
     def save_model(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        training = self._loop.training if self._loop else None
+        """Saves the model unless its weights are not finite, and proves what was saved."""
+        training = self._training()
         if training and training.checkpoints.is_saving:  # the weights have just been scanned
             return call(*args, **kwargs)
         with self._proving(args, kwargs) as observer:
-            return weight_scans.save_if_finite(self._context, partial(call, *args, **kwargs), observer.cancel)
+            return weight_scans.save_if_finite(self.context, partial(call, *args, **kwargs), observer.cancel)
 
     def own_save_model(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """A subclass's `save_model`, which may write more files after upstream's, or all of them."""
@@ -140,13 +126,29 @@ class Session:
             return call(*args, **kwargs)
 
     def write_model(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Upstream's writer, whose files are compared with the weights as soon as it returns."""
         with self._proving(args, kwargs) as observer:
             return observer.write(call, args, kwargs)
 
+    def _with_chosen_checkpoint(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The arguments of `train()`, with the guard's choice in the place of `resume_from_checkpoint`."""
+        requested = Argument.RESUME.of(args, kwargs)
+        if not requested or not Argument.RESUME.is_taken_by(call):
+            return args, kwargs
+        self._origin = resume.choose(self.context, requested)
+        if self._origin.checkpoint:
+            return Argument.RESUME.replaced(str(self._origin.checkpoint), args, kwargs)
+        if self._origin.passed_over:  # none can be loaded, and the user has lowered that error
+            return Argument.RESUME.replaced(None, args, kwargs)
+        return args, kwargs  # with no checkpoint at all, upstream's own error stands
+
+    def _training(self) -> Training | None:
+        return self._loop.training if self._loop else None
+
     @contextmanager
     def _proving(self, args: Args, kwargs: Kwargs) -> Iterator[SaveObserver]:
-        """The outermost call of a save reports its proofs."""
-        context = self._context
+        """Observes a save. Its methods call each other, and the outermost one reports the proofs."""
+        context = self.context
         if context.memory.save_observer is not None:
             yield context.memory.save_observer
             return
@@ -162,13 +164,10 @@ class Session:
             self._monitor.close(None if sys.exception() is handled else sys.exception())
 
     def _checks(self) -> Runner:
-        """Outside the loop the ranks may never meet again, so there each records its own findings."""
-        context = self._context
-        return context.checks if self._loop else context.runner(self._alone(), context.journal.record_all)
-
-    def _alone(self) -> Ranks:
-        return Ranks(self._context.ranks.device, distributed=False)
+        """The checks to call. Outside the loop the ranks may never meet again, so there each is on its own."""
+        context = self.context
+        return context.checks if self._loop else context.runner(context.ranks.alone(), context.journal.record_all)
 
     def _load_weights(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         checkpoint = Path(Argument.CHECKPOINT.of(args, kwargs))
-        return verify.load_and_verify(self._context, checkpoint, Seam.LOAD_WEIGHTS, partial(call, *args, **kwargs))
+        return verify_load.load_and_verify(self.context, checkpoint, Seam.LOAD_WEIGHTS, partial(call, *args, **kwargs))

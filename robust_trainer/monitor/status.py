@@ -48,14 +48,14 @@ class Status:
     strict: bool = False
 
     def write(self, folder: Path) -> None:
-        """A reader sees the old file or the new one. A full disk must not end the run."""
+        """Replaces the status file in one move. A full disk must not end the run, so it never raises."""
         self.heartbeat = time.time()
         with suppress(OSError), replacing(folder / STATUS_FILE) as draft:
             draft.write_text(json.dumps({"format_version": STATUS_FORMAT, **asdict(self)}))
 
     @classmethod
     def read(cls, folder: Path) -> Status:
-        """Raises `ValueError` for a file that this release cannot use."""
+        """The status in an output folder. Raises `ValueError` for a file that this release cannot use."""
         stored = with_retry(lambda: layout.read_json(folder / STATUS_FILE))
         status = decode(stored, cls, STATUS_FORMAT)
         if missing := {each.name for each in fields(cls)} - _OPTIONAL_FIELDS - stored.keys():
@@ -63,7 +63,7 @@ class Status:
         return status
 
     def now(self) -> State:
-        """A run that is said to be running was killed if its process is gone, or elsewhere if it has gone silent."""
+        """How the run stands. One that is said to be running was killed if its process is gone or has gone silent."""
         if self.status != "running":
             return self.status
         if self.host != _host():
@@ -88,6 +88,7 @@ class LogCopy:
         self._written = len(history)
 
     def extend(self, history: list[dict[str, Any]]) -> None:
+        """Appends the entries that are new."""
         with suppress(OSError):
             self._file.write(_log_lines(history[self._written :]))
             self._file.flush()

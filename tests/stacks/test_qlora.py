@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import kit
 from kit.faults import break_weights_at, finite, lora, poisoned, same_run, trained
-from robust_trainer.checkpoints.stored import flaw
+from robust_trainer.checkpoints.saved_tensors import flaw
 from robust_trainer.guard.context import Context, Memory
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}

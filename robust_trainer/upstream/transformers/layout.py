@@ -53,7 +53,7 @@ _LARGEST_INDEX = 100 << 20  # also safetensors' own limit for its header
 
 
 def read_json(file: Path, limit: int = LARGEST_JSON) -> Any:
-    """Raises `ValueError` for anything but JSON of at most `limit` bytes."""
+    """Parses a file. Raises `ValueError` for anything but JSON of at most `limit` bytes."""
     try:
         return json.loads(read_bounded(file, limit))
     except RecursionError as error:
@@ -61,6 +61,7 @@ def read_json(file: Path, limit: int = LARGEST_JSON) -> Any:
 
 
 def read_bounded(file: Path, limit: int = LARGEST_JSON) -> bytes:
+    """A file's bytes. Raises `ValueError` if there are more than `limit`."""
     size = file.stat().st_size  # 0 for a pipe
     with file.open("rb") as stream:
         if size > limit or len(data := stream.read(size or limit + 1)) > limit:
@@ -69,6 +70,7 @@ def read_bounded(file: Path, limit: int = LARGEST_JSON) -> bytes:
 
 
 def holds_tensors(name: str) -> bool:
+    """Whether this file of a checkpoint has weights or training state."""
     return any(kind.fullmatch(name) for kind in (_MODEL, _TRAINING_STATE, _SHARDS))
 
 
@@ -78,10 +80,12 @@ def is_known(name: str) -> bool:
 
 
 def is_random_state(name: str) -> bool:
+    """Whether this file has a rank's random generators."""
     return re.fullmatch(_RANDOM_STATE, name) is not None
 
 
 def is_engines(name: str) -> bool:
+    """Whether FSDP has written this file, with objects that only its own loader knows."""
     return re.fullmatch(_ENGINES, name) is not None
 
 
@@ -98,7 +102,7 @@ def known_files(path: Path) -> list[str]:
 
 
 def loadable_files(path: Path) -> list[str]:
-    """Those that a resume loads with safetensors or plain torch."""
+    """The names of the files that a resume loads with safetensors or plain torch."""
     weights = [*weight_files(path), *adapter_files(path).values()]
     return [name for name in known_files(path) if path / name in weights or _TRAINING_STATE.fullmatch(name)]
 
@@ -110,6 +114,7 @@ def step_of(path: Path) -> int | None:
 
 
 def checkpoint_at(output_dir: Path, step: int) -> Path:
+    """The folder in which upstream saves this step."""
     return output_dir / f"checkpoint-{step}"
 
 
@@ -156,10 +161,12 @@ def has_model(path: Path, is_adapter: bool) -> bool:
 
 
 def has_config(path: Path) -> bool:
+    """Whether the folder has the configuration of a model or of an adapter."""
     return (path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file()
 
 
 def has_engine_shards(path: Path) -> bool:
+    """Whether DeepSpeed or FSDP has saved weights here in its own layout."""
     return any(path.glob("global_step*/*")) or any(path.glob("pytorch_model_fsdp*"))
 
 
@@ -200,7 +207,7 @@ def unfinished(path: Path) -> str | None:
         return "the folder does not exist"
     if not (path / TRAINER_STATE).is_file():
         return f"{TRAINER_STATE} is missing"
-    return None if _whole(path / TRAINER_STATE) else f"{TRAINER_STATE} is cut off"
+    return None if _is_whole(path / TRAINER_STATE) else f"{TRAINER_STATE} is cut off"
 
 
 def defect(path: Path) -> str | None:
@@ -210,7 +217,7 @@ def defect(path: Path) -> str | None:
             return reason
         others = (name for name in known_files(path) if _SETTINGS.fullmatch(name) or _SHARDS.fullmatch(name))
         for name in (*loadable_files(path), *others):
-            if name != TRAINER_STATE and not _whole(path / name):
+            if name != TRAINER_STATE and not _is_whole(path / name):
                 return f"{name} is cut off"
         if missing := [shard.name for shard in weight_files(path) if not shard.is_file()]:
             return f"{missing[0]} is missing"
@@ -253,11 +260,13 @@ def saved_arguments(path: Path) -> dict[str, float]:
 
 
 def saved_batch_size(path: Path) -> int | None:
+    """The rows of a micro-batch in the run that saved a checkpoint."""
     size: int | None = read_json(path / TRAINER_STATE).get("train_batch_size")
     return size
 
 
-def _whole(file: Path) -> bool:
+def _is_whole(file: Path) -> bool:
+    """Whether a file was written to its end, as far as its format shows that."""
     size = file.stat().st_size
     try:
         if file.suffix == ".json":

@@ -61,10 +61,11 @@ def how_to_gather(trainer: Trainer) -> str:
 def is_due(trainer: Trainer, after_step: bool) -> bool:
     """Whether the arguments schedule a save now. Unlike `control`, which callbacks set, all ranks agree on this."""
     args, state = trainer.args, trainer.state
-    by_evaluation = args.save_strategy == "best"
-    strategy, every = (
-        (args.eval_strategy, state.eval_steps) if by_evaluation else (args.save_strategy, state.save_steps)
-    )
+    strategy = args.save_strategy
+    every = state.save_steps
+    if strategy == "best":
+        strategy = args.eval_strategy
+        every = state.eval_steps
     if not after_step:
         return bool(strategy == "epoch")
     is_last = strategy != "no" and state.global_step >= state.max_steps
@@ -199,13 +200,14 @@ def load_in_place(trainer: Trainer, checkpoint: Path, sharded: bool) -> bool:
     return sharded or len(optimizer.outside_weights(trainer)) <= outside
 
 
-def keep_back(seams: Seams, patterns: list[str]) -> None:
+def leave_out_of_uploads(seams: Seams, patterns: list[str]) -> None:
     """Leaves the files that match these patterns out of the uploads that this thread starts."""
 
     def upload(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = kwargs.pop("ignore_patterns", None) or []
-        ignored = [*([given] if isinstance(given, str) else given), *patterns]
-        return call(*args, ignore_patterns=ignored, **kwargs)
+        if isinstance(given, str):
+            given = [given]
+        return call(*args, ignore_patterns=[*given, *patterns], **kwargs)
 
     module: Any = transformers.trainer  # older releases import the function, and newer ones share a client
     seams.wrap_shared(module.hf_api() if hasattr(module, "hf_api") else module, "upload_folder", upload)

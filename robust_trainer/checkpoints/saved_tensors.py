@@ -1,4 +1,4 @@
-"""Judges whether the tensors of a checkpoint load and are finite."""
+"""Reads the tensors in a checkpoint's files, to judge whether they load and are finite."""
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
@@ -10,7 +10,7 @@ from ..guard.context import Context
 from ..incidents import shorten
 from ..upstream.torch.tensors import named_weights, packed_weights, saved_adapter_name
 from ..upstream.transformers import layout, saving
-from ..weights.scan import SCAN, scan
+from ..weights.scan import SCAN, Count, scan
 from ..weights.tensor_files import DamagedFile, readers, reading, tensors_in
 
 _MOMENTA = ("exp_avg", "momentum_buffer")  # an infinity elsewhere in an optimizer only stills that weight
@@ -22,9 +22,12 @@ def flaw(context: Context, files: Iterable[Path], known_finite: Collection[Path]
     If none is flawed but one could not be read, it raises that `OSError`.
     """
     model = context.trainer.model
-    live = {} if model is None else named_weights(model)  # a search lets go of its model between trials
-    live |= {saved_adapter_name(name, model): each for name, each in live.items()}
-    packed = set() if model is None else packed_weights(model)
+    live: dict[str, torch.Tensor] = {}
+    packed: set[str] = set()
+    if model is not None:  # a search lets go of its model between trials
+        live = named_weights(model)
+        live |= {saved_adapter_name(name, model): weight for name, weight in live.items()}
+        packed = packed_weights(model)
     own_loader = saving.has_own_reader(context.trainer)
     failed_read = None
     for file in files:
@@ -35,7 +38,7 @@ def flaw(context: Context, files: Iterable[Path], known_finite: Collection[Path]
                 next(readers(file), None)
             else:
                 for name, saved in tensors_in(file):
-                    if name not in packed and _bad(context, name, saved, live):
+                    if name not in packed and _is_non_finite(context, name, saved, live):
                         return f"{name} in {file.name} holds NaN or Inf"
         except DamagedFile as error:
             if not own_loader and not layout.is_engines(file.name):  # those hold objects that only their loader knows
@@ -47,17 +50,18 @@ def flaw(context: Context, files: Iterable[Path], known_finite: Collection[Path]
     return None
 
 
-def _bad(context: Context, name: str, saved: torch.Tensor, live: Mapping[str, torch.Tensor]) -> bool:
-    """What the model holds by design, a checkpoint may hold too. So may any weight that is not trained, an infinity."""
+def _is_non_finite(context: Context, name: str, saved: torch.Tensor, live: Mapping[str, torch.Tensor]) -> bool:
+    """Whether a saved tensor holds NaN or Inf that the live model does not hold by design."""
     with context.checks.optional(SCAN):
-        weight, count = live.get(name), scan({name: saved}).get(name)
-        if count is None:
+        in_file = scan({name: saved}).get(name)
+        if in_file is None:
             return False
-        if weight is None:
-            return bool(count.nan or name.endswith(_MOMENTA))
-        own = scan({name: weight}).get(name)
-        if count.nan:
-            return weight.requires_grad or not (own and own.nan)
-        visible = weight.numel() and not weight.is_meta and not context.engine.sharded
-        return bool(weight.requires_grad and visible and not (own and own.inf))
+        weight = live.get(name)
+        if weight is None:  # it is the optimizer's
+            return bool(in_file.nan or name.endswith(_MOMENTA))
+        in_model = scan({name: weight}).get(name, Count())
+        if in_file.nan:
+            return weight.requires_grad or not in_model.nan
+        is_whole = weight.numel() > 0 and not weight.is_meta and not context.engine.sharded
+        return weight.requires_grad and is_whole and not in_model.inf  # a frozen weight may hold an infinity
     return False

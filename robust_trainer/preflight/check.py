@@ -1,0 +1,32 @@
+"""`trainer.check()`: every finding that needs no training step."""
+
+from ..checkpoints import rollback
+from ..guard.context import Context
+from ..guard.journal import graded
+from ..incidents import KNOWN_CODES, Incident, finding, unguarded
+from ..upstream.transformers import training_loop
+from .rehearsal import rehearse
+
+
+def check(context: Context, with_rehearsal: bool) -> list[Incident]:
+    """Returns the findings, and neither raises nor records them. Only a rehearsal may make a collective call."""
+    found: list[Incident] = []
+    if training_loop.has_own_loop(type(context.trainer)):
+        found.append(unguarded(context.trainer))
+    checks = context.runner(context.ranks.alone(), found.extend, is_preview=True)
+    checks.call_once("before_wrapping")
+    checks.call_once("before_training")
+    checks.call_once("on_preview")
+    if with_rehearsal:
+        found += rehearse(context)
+    if any(incident.is_a("no_supervised_tokens") for incident in found):  # it is why the set is empty
+        found = [incident for incident in found if not incident.is_a("no_training_steps")]
+
+    reported = filter(None, (graded(incident, context.config) for incident in found))
+    return _refusals(context) + [context.journal.shareable(incident) for incident in reported]
+
+
+def _refusals(context: Context) -> list[Incident]:
+    """The settings that `train()` refuses, whatever the severities are."""
+    problems = rollback.why_impossible(context), context.unknown_codes(KNOWN_CODES)
+    return [finding("setting_ineffective", problem, severity="error") for problem in problems if problem]
