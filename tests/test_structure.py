@@ -24,7 +24,7 @@ def repeated(names):
 # From the bottom up. A module may import its own layer and those below it.
 LAYERS = [
     ["incidents", "config"],
-    ["runtime.files", "messages"],
+    ["runtime.files", "runtime.randomness", "messages"],
     ["upstream"],
     ["runtime"],
     ["curves", "data", "probes", "weights", "hardware"],
