@@ -47,7 +47,7 @@ def test_each_message_leads_to_its_entry():
 
 def test_the_version_is_the_same_everywhere():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert robust_trainer.__version__ == version == re.search(r"\n## (.+)", (ROOT / "CHANGELOG.md").read_text())[1]
+    assert robust_trainer.__version__ == version == re.search(r"\n## (\d.+)", (ROOT / "CHANGELOG.md").read_text())[1]
 
 
 def test_the_configuration_page_is_in_step_with_the_code():

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from kit.faults import stop_at, trained
+from robust_trainer.checkpoints.state_file import STATE_FILE, SavedState
+from robust_trainer.checks.runner import built_in
 from robust_trainer.cli import main
 
 VERSIONS = sorted(Path(__file__).with_name("formats").iterdir())
@@ -32,3 +34,16 @@ def test_the_status_and_the_log_of_a_run_that_crashed_still_open(files, capsys):
     assert main(["report", "out", "--json"]) == 1
     said = json.loads(capsys.readouterr().out)
     assert (said["status"], said["last_step"]) == ("crashed", 3) and "ZeroDivisionError" in str(said["findings"])
+
+
+@pytest.mark.parametrize("name", ["robust_trainer_state.json", "robust_trainer_state.0.2.0.json"])
+def test_the_states_that_earlier_releases_kept_in_fields_of_their_own_reach_their_checks(name):
+    stored = json.loads((VERSIONS[0] / name).read_text()) | {"progress_judged": True}
+    Path(STATE_FILE).write_text(json.dumps(stored))
+    state = SavedState.read(Path())
+    states = state.check_states()
+    assert states.keys() <= {check.name for check in built_in()}
+    assert stored["rollouts"] and states["The check of the rollouts"] == stored["rollouts"]
+    assert states["The check that the weights move"] is True and states.items() >= stored.get("checks", {}).items()
+    assert (state.run, state.detector) == (stored["run"], stored["detector"])
+    assert {name: list(digest) for name, digest in state.files.items()} == stored.get("files", {})
