@@ -1,4 +1,4 @@
-"""What a check is, and what it gets to see."""
+"""The public interface of checks: `Check`, whose hooks observe a run, and the records that those hooks get."""
 
 from __future__ import annotations
 
@@ -58,7 +58,10 @@ class Resumed(NamedTuple):
 
 
 class Part(NamedTuple):
-    """This rank's part of some evidence. When the ranks meet, `conclude` gets each one's `value` for this `key`."""
+    """This rank's part of some evidence, which a hook yields where no rank can judge alone.
+
+    When the ranks meet, `conclude` gets the `value` of each one that has a part with this `key`, and gives findings.
+    """
 
     key: str
     value: Any
@@ -67,9 +70,21 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """A view of the run, for reading. `is_preview` holds in `check()`, where no training follows.
+    """A view of the run, for reading. Each check has its own.
 
-    `warned_of` holds the codes of the run's warnings so far.
+    Attributes:
+        trainer: The guarded trainer.
+        config: The guard's settings.
+        rank: The number of this process.
+        world_size: The number of processes.
+        engine: What distributes the training, and what the guard can do under it.
+        preparations: What TRL did to each dataset when the trainer was built.
+        given: The training set as TRL got it. Read it through `templated`.
+        is_preview: The hook is called by `check()`, and no training follows.
+        resumed: The checkpoint that the run started from, if any.
+        codes: The codes of the check that has this view, with their default severities.
+        cache: The results of `once`.
+        warned_of: The codes of the run's warnings so far.
     """
 
     trainer: Trainer
@@ -82,19 +97,22 @@ class Run:
     is_preview: bool = False
     resumed: Resumed | None = None
     codes: Mapping[str, Severity] = field(default_factory=dict)
-    readings: dict[object, Any] = field(default_factory=dict)
+    cache: dict[object, Any] = field(default_factory=dict)
     warned_of: Collection[str] = ()
 
     @property
     def model(self) -> nn.Module:
+        """The trainer's model, with its adapters."""
         return self.trainer.model
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The trainer's tokenizer, or that of its processor."""
         return tokenizer_of(self.trainer)
 
     @property
     def args(self) -> TrainingArguments:
+        """The training arguments."""
         return self.trainer.args
 
     @property
@@ -104,18 +122,20 @@ class Run:
 
     @property
     def steps_done(self) -> int:
+        """The number of the last step that ended."""
         return self.trainer.state.global_step
 
     def log(self) -> Log:
         """The metrics that have been logged. This reads all of `log_history`."""
         state = self.trainer.state
-        return Log(rows_by_step(state.log_history, 1, state.global_step), state.global_step, state.max_steps)
+        rows = rows_by_step(state.log_history, 1, state.global_step)
+        return Log(rows, global_step=state.global_step, max_steps=state.max_steps)
 
     def once(self, read: Callable[[Trainer], _T]) -> _T:
         """What `read` makes of the trainer, shared by the checks that ask in one hook before training."""
-        if read not in self.readings:
-            self.readings[read] = read(self.trainer)
-        return cast("_T", self.readings[read])
+        if read not in self.cache:
+            self.cache[read] = read(self.trainer)
+        return cast("_T", self.cache[read])
 
     def wants(self, *codes: Code) -> bool:
         """Whether any of these built-in codes is reported, for a check that can save a part of its work if not."""
@@ -125,7 +145,7 @@ class Run:
         """A finding for a hook to yield, with one of the check's `codes`. `details` is the evidence."""
         if code not in self.codes:
             raise ValueError(f"{code!r} is not among its codes, {list(self.codes)}")
-        return Incident(code, self.codes[code], 0, str(message), details)
+        return Incident(code=code, severity=self.codes[code], step=0, message=str(message), details=details)
 
 
 Findings = Iterable["Incident | Part | Survey"] | None
@@ -148,7 +168,8 @@ class Check:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        KNOWN_CODES.update(cls.codes if isinstance(cls.codes, Mapping) else ())
+        if isinstance(cls.codes, Mapping):  # otherwise `validate` refuses the check
+            KNOWN_CODES.update(cls.codes)
 
     def before_wrapping(self, run: Run) -> Findings:
         """Upstream has not yet made the optimizer, wrapped the model or called a callback. `check()` calls this too."""
@@ -200,6 +221,7 @@ class Check:
 
 
 def validate(check: Check) -> None:
+    """Raises unless `add_check` can take this, and makes its codes known to `GuardConfig`."""
     if not isinstance(check, Check):
         raise TypeError(f"add_check takes an instance of a subclass of Check, such as MyCheck(), not {check!r}.")
     if not isinstance(check.codes, Mapping) or any(level not in SEVERITIES for level in check.codes.values()):

@@ -9,9 +9,9 @@ import importlib
 import inspect
 import json
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, get_args
 
 from .. import checks
@@ -32,22 +32,39 @@ _STEP_HOOKS = frozenset(get_args(StepHook))
 @functools.cache
 def built_in() -> list[type[Check]]:
     """The one list of built-in checks, for `check()` and `train()`: all in this package, in the order of files."""
-    modules = (
-        importlib.import_module(each.name) for each in pkgutil.walk_packages(checks.__path__, f"{checks.__name__}.")
-    )
-    defined = (each for module in modules for each in vars(module).values() if inspect.getmodule(each) is module)
-    return [each for each in defined if isinstance(each, type) and issubclass(each, Check) and each.codes]
+    found = []
+    for module_info in pkgutil.walk_packages(checks.__path__, f"{checks.__name__}."):
+        module = importlib.import_module(module_info.name)
+        for value in vars(module).values():
+            is_check = isinstance(value, type) and issubclass(value, Check)
+            if is_check and value.codes and inspect.getmodule(value) is module:
+                found.append(value)
+    return found
 
 
-class _Member(NamedTuple):
+@dataclass
+class _ActiveCheck:
+    """A check that is being called, with its unique name and its own view of the run."""
+
     name: str
     check: Check
     run: Run
-    user_check: bool
+    is_users: bool
+
+
+class _Evidence(NamedTuple):
+    """What a check has yielded that becomes findings only together with that of the other ranks."""
+
+    source: _ActiveCheck
+    step: int
+    item: Part | Survey
 
 
 class Runner:
-    """The checks of one `train()` or `check()`. `added` is the trainer's own list, which may grow at any time."""
+    """The checks of one `train()` or `check()`.
+
+    `record` gets the findings of all ranks. `added` is the trainer's own list of checks, which may grow at any time.
+    """
 
     def __init__(
         self,
@@ -57,147 +74,182 @@ class Runner:
         added: list[Check],
         surveyor: Surveyor,
     ) -> None:
-        self._run, self._ranks, self._record, self._added, self._surveyor = run, ranks, record, added, surveyor
-        self._members: dict[str, _Member] = {}
-        self._names: list[str] = []
-        self._adopted: int | None = None  # how many of the added checks
-        self._listeners: dict[Hook, list[_Member]] = {}
-        self._past: list[EarlyHook] = []
-        self._saved: Mapping[str, Any] = {}
+        self._run = run
+        self._ranks = ranks
+        self._record = record
+        self._added = added
+        self._surveyor = surveyor
+        self._names: list[str] = []  # of all the checks so far, also those that are ignored or have raised
+        self._active: list[_ActiveCheck] = []
+        self._by_hook: dict[Hook, list[_ActiveCheck]] = {}
+        self._early_hooks_done: list[EarlyHook] = []
+        self._saved_states: Mapping[str, Any] = {}
         self._findings: list[Incident] = []
-        self._unsettled: list[tuple[_Member, int, Part | Survey]] = []
+        self._evidence: list[_Evidence] = []
 
     @property
     def pending(self) -> bool:
         """Whether this rank has something for `exchange`."""
-        return bool(self._findings or self._unsettled)
+        return bool(self._findings or self._evidence)
 
     def call_once(self, hook: EarlyHook) -> None:
         """Calls a hook that comes before training, unless that was done. Every rank must call this."""
-        if hook not in self._past:
-            with undisturbed(self._ranks.device):
-                self._ask(hook, 0)
-                self._run.readings.clear()
-                self._past.append(hook)
-                self.exchange()
+        if hook in self._early_hooks_done:
+            return
+        with undisturbed(self._ranks.device):
+            self._call_checks(hook, 0)
+            self._run.cache.clear()
+            self._early_hooks_done.append(hook)
+            self.exchange()
 
     def start(self, seams: Seams, resumed: Resumed | None, saved: Mapping[str, Any]) -> None:
+        """Tells the checks that a training loop begins, and then gives them their `saved` states."""
         self._run = replace(self._run, resumed=resumed)
-        self._enlist(each._replace(run=replace(each.run, resumed=resumed)) for each in self._members.values())
+        for active in self._active:
+            active.run = replace(active.run, resumed=resumed)
         self.call("on_start", 0, seams)
         self.load(saved)
 
     def call(self, hook: Hook, step: int, *args: Any) -> None:
         """Calls a hook on this rank. Its findings are dated to `step`."""
-        if self.wants(hook):
-            self._ask(hook, step, *args)
-            if self._ranks.world == 1 and self.pending:
-                self.exchange()
-
-    def wants(self, hook: Hook) -> bool:
-        """Whether any check may have to be called for this hook now."""
-        return self._adopted != len(self._added) or bool(self._listeners.get(hook))
+        self._call_checks(hook, step, *args)
+        if self._ranks.world == 1 and self.pending:
+            self.exchange()
 
     def post(self, findings: Iterable[Incident], step: int) -> None:
         """Hands in findings that the core made on this rank."""
-        self._findings += [replace(each, step=step) for each in findings]
+        self._findings += [replace(finding, step=step) for finding in findings]
         if self._ranks.world == 1:
             self.exchange()
 
     @contextmanager
     def optional(self, title: str, *, user_check: bool = False) -> Iterator[None]:
-        """For work that the run can do without: an exception in the block becomes `check_skipped`."""
+        """Runs a block that the run can do without: an exception in it becomes `check_skipped`."""
         try:
             yield
         except Exception as error:
             self.post([check_skipped(title, error, user_check=user_check)], self._run.steps_done)
 
     def exchange(self) -> None:
-        """Settles and records what the ranks have found. Every rank must call this."""
-        unsettled, self._unsettled = self._unsettled, []
-        parts = self._surveyor.parts([each for _, _, each in unsettled], self._ranks)
-        values = self._ranks.gather({part.key: part.value for part in parts})
-        for (member, step, _), part in zip(unsettled, parts, strict=True):
-            self._collect(member, step, part.conclude, [each[part.key] for each in values if part.key in each])
-
-        findings, self._findings = self._findings, []
-        finders: dict[tuple[str, int, str], tuple[Incident, set[int]]] = {}
-        for rank, (found, failed) in enumerate(self._ranks.gather((findings, set(self._names) - set(self._members)))):
-            self._enlist(each for each in self._members.values() if each.name not in failed)
-            for each in found:
-                finders.setdefault((each.code, each.step, each.message), (each, set()))[1].add(rank)
-        self._record(
-            replace(each, details=each.details | {"ranks": sorted(ranks)}) if self._ranks.world > 1 else each
-            for each, ranks in finders.values()
-        )
+        """Records what the ranks have found, and drops the checks that have raised on any. All ranks must call this."""
+        self._conclude_evidence()
+        own_findings = self._findings
+        self._findings = []
+        dropped_here = set(self._names) - {active.name for active in self._active}
+        by_rank = self._ranks.gather((own_findings, dropped_here))
+        self._drop({name for _, dropped in by_rank for name in dropped})
+        self._record(_merged([findings for findings, _ in by_rank]))
 
     def states(self) -> dict[str, Any]:
         """What each check wants a checkpoint to keep, by its name."""
         states = {}
-        for member in list(self._members.values()):
-            with self.optional(f"Saving the state of {member.name}", user_check=member.user_check):
-                states[member.name] = json.loads(json.dumps(member.check.state_dict()))
-        return {name: state for name, state in states.items() if state is not None}
+        for active in self._active:
+            with self.optional(f"Saving the state of {active.name}", user_check=active.is_users):
+                state = json.loads(json.dumps(active.check.state_dict()))
+                if state is not None:
+                    states[active.name] = state
+        return states
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        self._saved = saved
-        for member in list(self._members.values()):
-            self._load(member)
+        """Gives the checks their `states` back, also those that are added later."""
+        self._saved_states = saved
+        for active in self._active:
+            self._load_state(active)
 
-    def _load(self, member: _Member) -> None:
-        if member.name in self._saved:
-            with self.optional(f"Restoring the state of {member.name}", user_check=member.user_check):
-                member.check.load_state_dict(self._saved[member.name])
+    def _load_state(self, active: _ActiveCheck) -> None:
+        if active.name in self._saved_states:
+            with self.optional(f"Restoring the state of {active.name}", user_check=active.is_users):
+                active.check.load_state_dict(self._saved_states[active.name])
 
-    def _ask(self, hook: Hook, step: int, *args: Any) -> None:
-        if self._adopted != len(self._added):
-            self._adopt(step)
-        for member in self._listeners.get(hook, ()):
-            if member.check.follows_steps or hook not in _STEP_HOOKS:
-                self._collect(member, step, getattr(member.check, hook), member.run, *args)
+    def _call_checks(self, hook: Hook, step: int, *args: Any) -> None:
+        if len(self._names) < len(built_in()) + len(self._added):
+            self._activate_new_checks(step)
+        for active in self._by_hook.get(hook, ()):
+            if active.check.follows_steps or hook not in _STEP_HOOKS:
+                self._collect(active, step, getattr(active.check, hook), active.run, *args)
 
-    def _adopt(self, step: int) -> None:
-        """Takes on the checks that are new. One that comes late still gets its state, and the hooks that it missed."""
-        everyone, self._adopted = [*(cls() for cls in built_in()), *self._added], len(self._added)
-        for check in everyone[len(self._names) :]:
-            name = check.name or type(check).__name__
-            self._names.append(name := f"{name} #{len(self._names) - len(built_in())}" if name in self._names else name)
-            if check.codes and not any(map(self._run.config.wants, check.codes)):
-                continue
-            run = replace(self._run, codes=check.codes)
-            member = _Member(name=name, check=check, run=run, user_check=type(check) not in built_in())
-            self._enlist([*self._members.values(), member])
-            self._load(member)
-            for hook in self._past:
-                self._collect(member, step, getattr(check, hook), member.run)
-
-    def _enlist(self, members: Iterable[_Member]) -> None:
-        self._members = {each.name: each for each in members}
-        self._listeners = {
-            hook: [each for each in self._members.values() if _may_listen(each.check, hook)] for hook in get_args(Hook)
-        }
-
-    def _collect(self, member: _Member, step: int, produce: Callable[..., Findings], *args: Any) -> None:
-        followed = member.check.follows_steps
+    def _collect(self, active: _ActiveCheck, step: int, produce: Callable[..., Findings], *args: Any) -> None:
+        """Calls a check's code and keeps what it yields. A check that raises is dropped."""
         try:
-            made = produce(*args)
-            for item in [made] if isinstance(made, Incident) else made or ():
+            result = produce(*args)
+            if isinstance(result, Incident):
+                result = [result]
+            for item in result or ():
                 if isinstance(item, Incident):
                     self._findings.append(replace(item, step=step, details=as_json(item.details)))
                 elif isinstance(item, Part | Survey):
-                    self._unsettled.append((member, step, item))
+                    self._evidence.append(_Evidence(source=active, step=step, item=item))
                 else:
                     raise TypeError(f"it yielded a {type(item).__name__}, where run.finding(...) is expected")
         except Exception as error:
-            skipped = check_skipped(member.name, error, user_check=member.user_check)
+            skipped = check_skipped(active.name, error, user_check=active.is_users)
             self._findings.append(replace(skipped, step=step))
-            self._enlist(each for each in self._members.values() if each.name != member.name)
-        if member.check.follows_steps != followed:
-            self._enlist(self._members.values())
+            self._drop({active.name})
+
+    def _conclude_evidence(self) -> None:
+        """Gathers the evidence of all ranks, and has each check draw its findings from it."""
+        own_evidence = self._evidence
+        self._evidence = []
+        parts = self._surveyor.parts([evidence.item for evidence in own_evidence], self._ranks)
+        by_rank = self._ranks.gather({part.key: part.value for part in parts})
+        for evidence, part in zip(own_evidence, parts, strict=True):
+            values = [by_key[part.key] for by_key in by_rank if part.key in by_key]
+            self._collect(evidence.source, evidence.step, part.conclude, values)
+
+    def _activate_new_checks(self, step: int) -> None:
+        """A check that is added late still gets its state, and the early hooks that it missed."""
+        all_checks = [*(cls() for cls in built_in()), *self._added]
+        new = [(self._register_name(check), check) for check in all_checks[len(self._names) :]]
+        wanted = [
+            _ActiveCheck(
+                name=name,
+                check=check,
+                run=replace(self._run, codes=check.codes),
+                is_users=type(check) not in built_in(),
+            )
+            for name, check in new
+            if not check.codes or any(map(self._run.config.wants, check.codes))
+        ]
+        self._set_active(self._active + wanted)
+        for active in wanted:
+            self._load_state(active)
+            for hook in self._early_hooks_done:
+                self._collect(active, step, getattr(active.check, hook), active.run)
+
+    def _register_name(self, check: Check) -> str:
+        """A name that is taken gets the check's place among the added ones."""
+        name = check.name or type(check).__name__
+        if name in self._names:
+            name = f"{name} #{len(self._names) - len(built_in())}"
+        self._names.append(name)
+        return name
+
+    def _drop(self, names: Collection[str]) -> None:
+        if any(active.name in names for active in self._active):
+            self._set_active([active for active in self._active if active.name not in names])
+
+    def _set_active(self, active_checks: list[_ActiveCheck]) -> None:
+        """The lists are replaced and never edited, because a call further up may be going through one."""
+        self._active = active_checks
+        self._by_hook = {
+            hook: [active for active in active_checks if _overrides(active.check, hook)] for hook in get_args(Hook)
+        }
 
 
-def _may_listen(check: Check, hook: Hook) -> bool:
-    """A built-in check begins to follow the steps only in a hook of its own. A user's may be told to at any time."""
-    if hook in _STEP_HOOKS and not check.follows_steps and type(check) in built_in():
-        return False
-    return getattr(getattr(check, hook), "__func__", None) is not getattr(Check, hook)
+def _overrides(check: Check, hook: Hook) -> bool:
+    function = getattr(getattr(check, hook), "__func__", None)
+    return function is not getattr(Check, hook)
+
+
+def _merged(by_rank: list[list[Incident]]) -> list[Incident]:
+    """The findings of all ranks, each once. With several ranks, its `details` say which have made it."""
+    first: dict[tuple[str, int, str], Incident] = {}
+    ranks: dict[tuple[str, int, str], set[int]] = {}
+    for rank, findings in enumerate(by_rank):
+        for finding in findings:
+            key = (finding.code, finding.step, finding.message)
+            first.setdefault(key, finding)
+            ranks.setdefault(key, set()).add(rank)
+    if len(by_rank) == 1:
+        return list(first.values())
+    return [replace(finding, details=finding.details | {"ranks": sorted(ranks[key])}) for key, finding in first.items()]

@@ -8,6 +8,7 @@ from math import hypot, isclose, sqrt
 from statistics import median
 
 from ..incidents import Incident, finding
+from ..messages import training as messages
 from .curve import Curve, curve_of, finite_series
 from .facts import Facts
 from .log import Log
@@ -135,32 +136,7 @@ def misscaled(log: Log, facts: Facts) -> Iterator[Incident]:
     near_it = sum(isclose(each, factor, rel_tol=tolerance) for each in ratios)
     if factor >= _LEAST_FACTOR and near_it >= max(0.8 * len(ratios), _FEWEST_EVALUATIONS):
         possible = facts.factors is None or any(isclose(each, factor, rel_tol=tolerance) for each in facts.factors)
-        cause = (
-            "The losses of a step's micro-batches or ranks are probably added up, not averaged, and the gradients "
-            "with them. Divide the summed loss by num_items_in_batch."
-            if possible
-            else "That is not the number of accumulation steps or ranks, so the two may measure different things."
-        )
-        yield finding(
-            "loss_misscaled",
-            f"the training loss has stayed about {factor} times the evaluation loss, over {len(ratios)} evaluations."
-            f"\n{cause}",
-            severity=None if possible else "info",
-            step=evaluations[-1][0],
-            factor=factor,
-        )
-
-
-def backwards(metric: str, greater_is_better: bool, evidence: str = "") -> Incident:
-    """The choice of the best checkpoint runs against the meaning of `metric`."""
-    return finding(
-        "best_model_wrong",
-        f"the checkpoint with the {'highest' if greater_is_better else 'lowest'} {metric} counts as the best, but "
-        f"{evidence or ('less' if greater_is_better else 'more') + ' of it is better'}. The worst model is kept, and "
-        f"save_total_limit deletes the better ones.\nSet greater_is_better={not greater_is_better}.",
-        metric=metric,
-        greater_is_better=greater_is_better,
-    )
+        yield messages.loss_is_multiple_of_evaluation(factor, len(ratios), evaluations[-1][0], fits_batching=possible)
 
 
 def against_the_loss(log: Log, metric: str, greater_is_better: bool) -> Iterator[Incident]:
@@ -182,7 +158,9 @@ def against_the_loss(log: Log, metric: str, greater_is_better: bool) -> Iterator
     is_sure = (min(falls) > _CLEAR_CHANGE and is_clear) or (min(falls) > 0 and is_long)
     if is_sure and sum(both) >= _AGREEMENT * len(both):
         change = f"from {way * pairs[0][1]:.4g} to {way * pairs[-1][1]:.4g}"
-        yield backwards(metric, greater_is_better, f"it went steadily {change} while {beside} fell")
+        yield messages.best_metric_backwards(
+            metric, greater_is_better, f"it went steadily {change} while {beside} fell"
+        )
 
 
 def wrong_best(log: Log) -> Iterator[Incident]:
@@ -199,4 +177,4 @@ def wrong_best(log: Log) -> Iterator[Incident]:
         and log.best_metric == (min, max)[direction(key) < 0](values)
     ]
     if worst and len(worst) == len(named):
-        yield backwards(worst[0], direction(worst[0]) < 0)
+        yield messages.best_metric_backwards(worst[0], direction(worst[0]) < 0)

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from ..upstream.transformers.language_model import base_model
-from ..upstream.transformers.loading import token_ids
+from ..upstream.transformers.pretrained import token_ids
 
 _REPLY = "7391"
 

@@ -73,7 +73,7 @@ class Loop:
             seams.around(Seam.CALLBACKS, self._callbacks)
             seams.around(Seam.ON_TRAIN_BEGIN, self._begin)
             if _sums_nan_safely(context):
-                nan_safe.attach(seams)
+                nan_safe.attach(seams, context.trainer)
             try:
                 output = upstream_loop()
                 context.checks.exchange()

@@ -3,7 +3,8 @@
 from ..checkpoints import rollback
 from ..guard.context import Context
 from ..guard.journal import graded
-from ..incidents import KNOWN_CODES, Incident, finding, unguarded
+from ..incidents import KNOWN_CODES, Incident, unguarded
+from ..messages.training import setting_refused
 from ..upstream.transformers import training_loop
 from .rehearsal import rehearse
 
@@ -29,4 +30,4 @@ def check(context: Context, with_rehearsal: bool) -> list[Incident]:
 def _refusals(context: Context) -> list[Incident]:
     """The settings that `train()` refuses, whatever the severities are."""
     problems = rollback.why_impossible(context), context.unknown_codes(KNOWN_CODES)
-    return [finding("setting_ineffective", problem, severity="error") for problem in problems if problem]
+    return [setting_refused(problem) for problem in problems if problem]

@@ -14,6 +14,7 @@ from ..curves.log import Log, Row
 from ..incidents import Incident, finding
 from ..messages import steps as step_messages
 from ..messages import weights as weight_messages
+from ..messages.training import learning_rate_zero
 
 Rows = list[tuple[int, Row]]
 
@@ -42,14 +43,7 @@ def dead_learning_rate(log: Log, rl: bool) -> Iterator[Incident]:
         return
     if not rl and _learnt(dead):  # the log shows the first parameter group only
         return
-    message = (
-        "the learning rate was 0 throughout, so the run learnt nothing.\n"
-        "Set learning_rate above 0, and check the schedule and any optimizer of your own."
-        if throughout
-        else f"the learning rate was 0 from here to step {dead[-1][0]}, so those steps changed nothing.\n"
-        "The schedule is shorter than the run: give it the run's number of steps, also after resuming."
-    )
-    yield finding("weights_unchanged", message, step=dead[0][0], learning_rate=0.0)
+    yield learning_rate_zero(dead[0][0], dead[-1][0], throughout=throughout)
 
 
 def hidden_non_finite(log: Log, rl: bool) -> Iterator[Incident]:

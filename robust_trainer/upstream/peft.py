@@ -1,6 +1,5 @@
 """What PEFT does to a model, and which of its weights it saves."""
 
-import functools
 import re
 import warnings
 from collections.abc import Iterable, Mapping
@@ -9,16 +8,14 @@ from typing import Any
 
 import peft
 import torch
-import transformers
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import constants
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from . import user_code
 from .torch.tensors import local, plain_name, saved_adapter_name
-from .transformers import loading
+from .transformers import pretrained
 from .transformers.language_model import base_model, embedding, output_layer, without_wrappers
 
 PREFIX = "base_model.model."
@@ -90,17 +87,6 @@ def is_wrapped_twice(model: Any) -> bool:
     if not isinstance(model, peft.PeftModel) or model.active_peft_config.is_prompt_learning:
         return False
     return isinstance(without_wrappers(model.get_base_model()), peft.PeftModel)
-
-
-@functools.cache
-def is_a_module_elsewhere(name: str) -> bool:
-    """Whether other architectures have a module of this name. This searches their source, so ask only in doubt."""
-    tables = [each for key, each in vars(constants).items() if key.endswith("_TARGET_MODULES_MAPPING")]
-    if any(name in targets for table in tables for targets in table.values()):
-        return True
-    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
-    having = (file for file in files if f"self.{name} = ".encode() in file.read_bytes())
-    return all(next(having, None) for _ in range(2))  # one architecture alone may have any name
 
 
 def as_saved(model: Any, adapter: str, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -180,6 +166,6 @@ def _embeddings_saved(model: Any) -> list[torch.Tensor]:
     layers = [each for each in (embedding(model), output_layer(model)) if each is not None]
     config = getattr(base_model(model), "config", None)
     sizes = None, getattr(config, "vocab_size", None)
-    resized = getattr(config, "name_or_path", None) and loading.published_vocabulary(model) not in sizes
+    resized = getattr(config, "name_or_path", None) and pretrained.published_vocabulary(model) not in sizes
     added = list(filter(is_layer, layers)) or layers * bool(resized)
     return [weight for each in added for weight in each.parameters()]

@@ -20,7 +20,7 @@ from ..upstream.engines import engine_of
 from ..upstream.kinds import Trainer
 from ..upstream.torch import optimizer
 from ..upstream.torch.tensors import all_weights, identity, plain_name, readable, state_of
-from ..upstream.transformers import layout, loading, saving
+from ..upstream.transformers import layout, loading, pretrained, saving
 from ..upstream.transformers.language_model import without_wrappers
 from ..upstream.transformers.seams import Seam
 from .compare import Comparer, Comparison, UnreadableFile, Weights
@@ -162,7 +162,7 @@ def irreplaceable(trainer: Trainer, weights: Mapping[str, torch.Tensor]) -> list
     held = set() if engine_of(trainer).takes_model_apart else set(map(id, optimizer.held_weights(trainer)))
     left_out = held and any(each.requires_grad and id(each) not in held for each in weights.values())
     held = held if left_out and not optimizer.may_act_at_a_distance(trainer) else set()
-    new = loading.newly_initialised(trainer.model) if peft.configs(trainer.model) else []
+    new = pretrained.newly_initialised(trainer.model) if peft.configs(trainer.model) else []
     in_use = {id(each) for name, each in weights.items() if not peft.is_replaced(name)}
     others = set(map(id, (*optimizer.stepped_weights(trainer), *new))) & in_use
     return [

@@ -8,7 +8,7 @@ from ...data.sample import Document
 from ...data.special_tokens import SpecialTokens, special_tokens
 from ...incidents import Incident, defaults, finding, quoted
 from ...upstream import peft
-from ...upstream.transformers import language_model, loading
+from ...upstream.transformers import language_model, pretrained
 from ..base import Run
 from ..extra_hooks import SampleCheck
 
@@ -22,7 +22,7 @@ class StopToken(SampleCheck):
 
     def on_sample(self, run: Run, documents: list[Document]) -> Iterator[Incident]:
         answers = [learnt for each in documents if len(learnt := each.learnt.tolist()) > 1]
-        stops = loading.stop_tokens(run.trainer, aligned=not run.is_preview)
+        stops = pretrained.stop_tokens(run.trainer, aligned=not run.is_preview)
         if not answers or stops is None or run.tokenizer is None or not language_model.is_causal(run.model):
             return
         tokens = special_tokens(run.tokenizer, run.model)
@@ -43,7 +43,7 @@ class StopToken(SampleCheck):
                 f"past its answer.\nSet tokenizer.eos_token = {name} and {mend}."
             )
             yield finding("stop_token_mismatch", message, token=token, stops=stops)
-        elif peft.configs(run.model) and (theirs := loading.published_stops(run.model)) and misses(theirs):
+        elif peft.configs(run.model) and (theirs := pretrained.published_stops(run.model)) and misses(theirs):
             message = (
                 f"the answers end with {name}, at which the base model does not stop, and an adapter is saved without "
                 f"a generation config.\nAfter loading it, set {mend}."

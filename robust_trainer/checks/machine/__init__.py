@@ -1,1 +1,1 @@
-"""Whether the machine computes rightly, and a resumed run goes on as it was."""
+"""Checks that the device computes rightly, and that the disk has room."""

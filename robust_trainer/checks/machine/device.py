@@ -6,6 +6,8 @@ from ..base import Check, Run
 
 
 class Device(Check):
+    """Compares a few small computations on the device with their known results."""
+
     name = "The self-check"
     codes = defaults("device_mismatch")
 

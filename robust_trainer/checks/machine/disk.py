@@ -1,52 +1,83 @@
-"""Whether the disk can hold the checkpoints that the run will keep."""
+"""Checks that the disk can hold the checkpoints that the run will keep."""
 
 import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...incidents import Incident, defaults, finding
+from ...incidents import Incident, defaults
 from ...upstream.torch import sizes
 from ...upstream.transformers import layout, schedule
 from ..base import Check, Run
 
 
 class Disk(Check):
+    """Compares the free space with the most that the coming checkpoints will take at one time."""
+
     name = "The check of the disk space"
     codes = defaults("disk_space_low")
 
     def before_training(self, run: Run) -> Iterator[Incident]:
-        args, folder = run.args, Path(str(run.args.output_dir)).absolute()
-        if args.save_strategy == "no" or not args.should_save or not (saves := _saves(run)):
+        if run.args.save_strategy == "no" or not run.args.should_save:
             return
-        there = layout.checkpoints(folder)
-        if (limit := args.save_total_limit or 0) > 0:  # a new one is written before an old one goes
-            is_one_ahead = any((layout.step_of(each) or 0) > run.steps_done for each in there)  # it stays for now
-            more = min(saves, limit + 1 + is_one_ahead - len(there))
-        else:
-            more = saves - sum((layout.step_of(each) or 0) > run.steps_done for each in there)
-        more, size = max(more, 1), sizes.checkpoint_bytes(run.trainer)
-        usage = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
-        if usage.total and usage.free < more * size:  # a mounted bucket may have no size at all
-            fit = usage.free // size
-            remedy = f"Set save_total_limit={fit - 1}, free some space" if fit > 1 else "Free some space"
-            message = (
-                f"the disk of {args.output_dir} has {sizes.in_words(usage.free)} free, and the run needs "
-                f"{sizes.in_words(more * size)} for {more:,} checkpoint{'s' * (more > 1)} of {sizes.in_words(size)} at "
-                f"a time. Save number {fit + 1:,} would fail.\n{remedy}, or move output_dir to a larger disk."
-            )
-            yield finding("disk_space_low", message, free=usage.free, needed=more * size, checkpoint_bytes=size)
+        saves = _saves_to_come(run)
+        if not saves:
+            return
+        folder = Path(str(run.args.output_dir)).absolute()
+        count = max(_additional_checkpoints(run, folder, saves), 1)
+        size = sizes.checkpoint_bytes(run.trainer)
+        usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
+        if usage.total and usage.free < count * size:  # a mounted bucket may have no size at all
+            yield _finding(run, free=usage.free, count=count, size=size)
 
 
-def _saves(run: Run) -> int:
-    """How many are still to come, as far as the arguments tell."""
-    args, state = run.args, run.trainer.state
-    steps, done = schedule.planned_steps(run.trainer, run.is_preview), 0 if run.is_preview else run.steps_done
-    if steps is None or done >= steps:
-        return int(steps is None)
+def _additional_checkpoints(run: Run, folder: Path, saves: int) -> int:
+    """How many more checkpoints than now the folder will hold at its fullest."""
+    existing = layout.checkpoints(folder)
+    ahead = [checkpoint for checkpoint in existing if (layout.step_of(checkpoint) or 0) > run.steps_done]
+    limit = run.args.save_total_limit or 0
+    if limit <= 0:
+        return saves - len(ahead)
+    most = limit + 1  # a new one is written before an old one goes
+    if ahead:
+        most += 1  # it stays for now
+    return min(saves, most - len(existing))
+
+
+def _saves_to_come(run: Run) -> int:
+    """As far as the arguments tell. Where they do not, it is one."""
+    args = run.args
+    steps = schedule.planned_steps(run.trainer, run.is_preview)
+    if steps is None:
+        return 1
+    done = 0 if run.is_preview else run.steps_done
+    if done >= steps:
+        return 0
     if args.save_strategy == "steps" and args.save_steps > 0:
-        every = math.ceil(args.save_steps * steps) if args.save_steps < 1 else int(args.save_steps)
-        return math.ceil(steps / every) - done // every
-    epochs = args.num_train_epochs if run.is_preview else state.num_train_epochs - (state.epoch or 0)
-    is_counted = args.save_strategy == "epoch" and (args.max_steps <= 0 if run.is_preview else epochs <= steps)
-    return math.ceil(epochs) if is_counted else 1
+        interval = int(args.save_steps)
+        if args.save_steps < 1:  # a share of the run
+            interval = math.ceil(args.save_steps * steps)
+        return math.ceil(steps / interval) - done // interval
+    if args.save_strategy != "epoch":
+        return 1
+    if run.is_preview:
+        epochs = args.num_train_epochs
+        are_epochs_known = args.max_steps <= 0
+    else:
+        epochs = run.trainer.state.num_train_epochs - (run.trainer.state.epoch or 0)
+        are_epochs_known = epochs <= steps
+    return math.ceil(epochs) if are_epochs_known else 1
+
+
+def _finding(run: Run, free: int, count: int, size: int) -> Incident:
+    fitting = free // size
+    remedy = "Free some space"
+    if fitting > 1:
+        remedy = f"Set save_total_limit={fitting - 1}, free some space"
+    noun = "checkpoints" if count > 1 else "checkpoint"
+    message = (
+        f"the disk of {run.args.output_dir} has {sizes.in_words(free)} free, and the run needs "
+        f"{sizes.in_words(count * size)} for {count:,} {noun} of {sizes.in_words(size)} at "
+        f"a time. Save number {fitting + 1:,} would fail.\n{remedy}, or move output_dir to a larger disk."
+    )
+    return run.finding("disk_space_low", message, free=free, needed=count * size, checkpoint_bytes=size)

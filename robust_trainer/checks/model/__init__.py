@@ -1,1 +1,1 @@
-"""Whether the model can be trained."""
+"""Checks that the model can be trained, and that what is saved of it gives it back."""

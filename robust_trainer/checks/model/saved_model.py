@@ -1,16 +1,21 @@
-"""Says what the proof of a saved model has found."""
+"""Reports what reading a saved model back has shown."""
 
 from collections.abc import Iterator
 
-from ...incidents import NAMED, Incident, check_skipped, defaults, finding, listed, quoted, shorten
+from ...incidents import NAMED, Incident, check_skipped, defaults, listed, quoted, shorten
 from ...upstream import engines, peft
 from ...upstream.transformers import saving
 from ...weights.proof import Proof
 from ..base import Check, Run
-from .unsaved import REBUILD, how_to_save
+from .unsaved import HOW_TO_REBUILD, how_to_save
+
+_LONGEST_DEFECT = 200  # characters
+_MOST_MISFITS = 2  # in a message
 
 
 class SavedModel(Check):
+    """Turns a proof that has failed, or could not be made, into a finding."""
+
     name = engines.PROOF
     codes = defaults("saved_model_differs")
 
@@ -18,43 +23,48 @@ class SavedModel(Check):
         if proof.skipped:
             yield check_skipped(self.name, proof.error or proof.skipped)
         elif proof.has_failed:
-            lines = [f"loading {proof.folder} will not give the model that was trained: {'; '.join(_evidence(proof))}."]
-            if proof.kept_in:
-                lines.append(
-                    "Those weights are kept in an extra file. After loading the model, call "
-                    f"model.load_state_dict(safetensors.torch.load_file({str(proof.kept_in)!r}), strict=False)."
-                )
-            if proof.is_checkpoint:
-                lines.append("It does not count as a good checkpoint.")
-            yield finding(
+            yield run.finding(
                 "saved_model_differs",
-                "\n".join([*lines, _remedy(run, proof)]),
+                _message(run, proof),
                 folder=str(proof.folder),
                 defect=proof.defect or None,
                 missing=proof.missing[:NAMED],
                 altered=proof.altered[:NAMED],
                 unexpected=proof.strays[:NAMED],
                 misfits=list(proof.misfits)[:NAMED],
-                extra_file=proof.kept_in and str(proof.kept_in),
+                extra_file=str(proof.kept_in) if proof.kept_in else None,
             )
+
+
+def _message(run: Run, proof: Proof) -> str:
+    lines = [f"loading {proof.folder} will not give the model that was trained: {'; '.join(_evidence(proof))}."]
+    if proof.kept_in:
+        lines.append(
+            "Those weights are kept in an extra file. After loading the model, call "
+            f"model.load_state_dict(safetensors.torch.load_file({str(proof.kept_in)!r}), strict=False)."
+        )
+    if proof.is_checkpoint:
+        lines.append("It does not count as a good checkpoint.")
+    lines.append(_remedy(run, proof))
+    return "\n".join(lines)
 
 
 def _evidence(proof: Proof) -> Iterator[str]:
     if proof.defect:
-        yield shorten(proof.defect, 200)
+        yield shorten(proof.defect, _LONGEST_DEFECT)
     elif proof.missing:
         yield f"its files lack {listed([*map(peft.short_name, proof.missing)])}"
         if proof.strays:
             yield f"they have {len(proof.strays)} under names that a load ignores, such as {quoted(proof.strays[0])}"
     if proof.altered:
         yield f"its files have other values or shapes for {listed([*map(peft.short_name, proof.altered)])}"
-    for name, how in list(proof.misfits.items())[:2]:
+    for name, how in list(proof.misfits.items())[:_MOST_MISFITS]:
         yield f"from_pretrained builds a model from config.json, and {name} {how}"
 
 
 def _remedy(run: Run, proof: Proof) -> str:
     if proof.misfits and not (proof.defect or proof.missing or proof.altered):
-        return REBUILD
+        return HOW_TO_REBUILD
     if proof.defect and run.engine.sharded and not saving.has_own_writer(run.trainer):
         return f"{saving.how_to_gather(run.trainer)}."
     if proof.defect:

@@ -10,6 +10,8 @@ from ..base import Check, Run
 
 
 class StartingWeights(Check):
+    """Scans the weights once before training, and reports trainable and frozen ones apart."""
+
     name = SCAN
     codes = defaults("non_finite_weights")
 

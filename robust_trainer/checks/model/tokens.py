@@ -9,110 +9,174 @@ import torch
 from torch import nn
 
 from ...data.sample import Document, learns_tokens
-from ...incidents import Incident, defaults, finding, listed, quoted
+from ...incidents import Incident, defaults, listed, quoted
 from ...upstream import peft
 from ...upstream.torch.tensors import readable
-from ...upstream.transformers import language_model, loading
+from ...upstream.transformers import language_model, pretrained
 from ..base import Run
 from ..extra_hooks import SampleCheck
 
-_COLUMNS = 32  # of each row; they tell rows apart as well as all of them do
+_SAMPLED_COLUMNS = 32  # of each row; they tell rows apart as well as all of them do
 # As a share of the rows' usual distance from their mean. The end-of-turn token of SmolLM2-135M lies 0.025 from its
 # nearest neighbour, and 0.18 after instruction tuning.
-_SAME = 0.06
+_SAME_ROW_DISTANCE = 0.06
 _MOST_TOKENS = 64
 
 
-class _Side(NamedTuple):
-    """The input embedding or the head. `sketch` holds a few columns of each row, if they can be read."""
+class _TokenLayer(NamedTuple):
+    """The input embedding or the head, which both have a row for each token.
+
+    Attributes:
+        name: The last part of its name in the model.
+        is_trained: All of its rows are.
+        trained_rows: The rows that are trained although the others are not.
+        columns: A few columns of each row, if the layer is frozen and they can be read.
+        padding_row: The row that is zero by design.
+    """
 
     name: str
     is_trained: bool
     trained_rows: set[int]
-    sketch: torch.Tensor | None
-    blank: int | None
+    columns: torch.Tensor | None
+    padding_row: int | None
 
-    def untrained(self, tokens: list[int], published: int | None) -> dict[int, str]:
-        """Why each of these tokens has never been learnt, for those that have not."""
-        found = {token: "added" for token in tokens if published is not None and token >= published}
-        rows = (
-            [] if self.sketch is None else [each for each in tokens if each < len(self.sketch) and each != self.blank]
-        )
-        if self.sketch is None or not rows:
-            return found
-        mean = self.sketch.mean(0, keepdim=True)
-        others = torch.cat([torch.zeros_like(mean), mean, self.sketch])
-        distances = torch.cdist(self.sketch[rows], others)
-        distances[range(len(rows)), [each + 2 for each in rows]] = torch.inf
-        near = distances < _SAME * (self.sketch - mean).norm(dim=1).median()
-        flat = {row: "zero" if each[0] else "a copy" for row, each in zip(rows, near, strict=True) if each.any()}
-        return flat | found
+    def unlearnable(self, tokens: list[int], published_size: int | None) -> dict[int, str]:
+        """Those of `tokens` whose rows are frozen and have never been trained, each with what shows that."""
+        if self.is_trained:
+            return {}
+        added = {token: "added" for token in tokens if published_size is not None and token >= published_size}
+        return self._blank_rows(tokens) | added
+
+    def _blank_rows(self, tokens: list[int]) -> dict[int, str]:
+        """The rows that lie at zero, at the mean, or at another row."""
+        if self.columns is None:
+            return {}
+        rows = [token for token in tokens if token < len(self.columns) and token != self.padding_row]
+        if not rows:
+            return {}
+        mean = self.columns.mean(0, keepdim=True)
+        zero_and_mean = torch.cat([torch.zeros_like(mean), mean])
+        distances = torch.cdist(self.columns[rows], torch.cat([zero_and_mean, self.columns]))
+        distances[range(len(rows)), [len(zero_and_mean) + row for row in rows]] = torch.inf  # each from itself
+        usual_distance = (self.columns - mean).norm(dim=1).median()
+        found = {}
+        for row, is_near in zip(rows, distances < _SAME_ROW_DISTANCE * usual_distance, strict=True):
+            if is_near[0]:
+                found[row] = "zero"
+            elif is_near.any():
+                found[row] = "a copy"
+        return found
 
 
 class Tokens(SampleCheck):
+    """Compares the tokens in a sample of the labels with the frozen rows of the embedding and the head."""
+
     name = "The search for tokens that cannot be learnt"
     codes = defaults("tokens_untrainable")
-    _sides: tuple[_Side, _Side] | None = None
+    _layers_before_wrapping: tuple[_TokenLayer, _TokenLayer] | None = None
 
     def before_wrapping(self, run: Run) -> None:
         if run.engine.takes_model_apart and run.rank == 0:  # the others may not have loaded the weights
-            self._sides = _sides(run)
+            self._layers_before_wrapping = _token_layers(run)
 
     def on_sample(self, run: Run, documents: list[Document]) -> Iterator[Incident]:
-        sides = self._sides if run.engine.takes_model_apart else _sides(run)
-        self._sides = None
-        if sides is None or not documents:
+        layers = self._layers_before_wrapping if run.engine.takes_model_apart else _token_layers(run)
+        self._layers_before_wrapping = None
+        if layers is None or not documents:
             return
-        (table, head), published, tokenizer = sides, loading.published_vocabulary(run.model), run.tokenizer
-        added = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id} if tokenizer else set()
-        counts = Counter(token for each in documents for token in np.unique(each.learnt[1:]).tolist())
-        # Any vocabulary has ordinary tokens that pretraining never met. They matter only if most rows ask for them.
-        used = [
-            token
-            for token, count in counts.most_common()
-            if token in added or 2 * count > len(documents) or token >= (published or np.inf)
-        ]
-        used = sorted(used, key=lambda token: (token < (published or 0), token not in added))[:_MOST_TOKENS]
-        used = [token for token in used if token not in table.trained_rows | head.trained_rows]
-        stuck = [{} if side.is_trained else side.untrained(used, published) for side in sides]
-        if not (tokens := stuck[0] | stuck[1]):
-            return
-        names = [quoted(str((tokenizer and tokenizer.convert_ids_to_tokens(token)) or token)) for token in tokens]
-        frozen = list(dict.fromkeys(side.name for side, each in zip(sides, stuck, strict=True) if each))
-        effect = "tell them apart as input" if head.is_trained else "learn to write them"
-        remedy = f"Add modules_to_save={[table.name, head.name]} to the PEFT config"
-        yield finding(
-            "tokens_untrainable",
-            f"the labels use {listed(names)}, whose rows in {' and '.join(frozen)} are untrained "
-            f"({' or '.join(dict.fromkeys(tokens.values()))}) and frozen, so the model cannot {effect}.\n"
-            f"{remedy if peft.configs(run.model) else 'Unfreeze those layers'}, or use a model that knows them.",
-            severity="info" if head.is_trained else None,
-            tokens=list(tokens),
-            modules=frozen,
-        )
+        embedding, head = layers
+        published_size = pretrained.published_vocabulary(run.model)
+        trained_rows = embedding.trained_rows | head.trained_rows
+        candidates = [token for token in _candidates(run, documents, published_size) if token not in trained_rows]
+        tokens: dict[int, str] = {}
+        frozen: list[str] = []
+        for layer in layers:
+            found = layer.unlearnable(candidates, published_size)
+            tokens |= found
+            if found and layer.name not in frozen:
+                frozen.append(layer.name)
+        if tokens:
+            yield _finding(run, tokens, frozen, embedding, head)
 
 
-def _sides(run: Run) -> tuple[_Side, _Side] | None:
-    """`None` if nothing is frozen, or if the script looks tokens up in a way of its own."""
+def _candidates(run: Run, documents: list[Document], published_size: int | None) -> list[int]:
+    """The tokens of the labels that would matter if they were untrained, the most suspect first.
+
+    Any vocabulary has ordinary tokens that pretraining never met. They matter only if most rows ask for them.
+    """
+    added = set()
+    if tokenizer := run.tokenizer:
+        added = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id}
+    counts = Counter(token for document in documents for token in np.unique(document.learnt[1:]).tolist())
+    first_new = published_size or np.inf
+    tokens = [
+        token
+        for token, count in counts.most_common()
+        if token in added or token >= first_new or 2 * count > len(documents)
+    ]
+    tokens.sort(key=lambda token: (token < first_new, token not in added))
+    return tokens[:_MOST_TOKENS]
+
+
+def _finding(
+    run: Run, tokens: dict[int, str], frozen: list[str], embedding: _TokenLayer, head: _TokenLayer
+) -> Incident:
+    names = [quoted(_token_text(run, token)) for token in tokens]
+    signs = " or ".join(dict.fromkeys(tokens.values()))
+    effect = "tell them apart as input" if head.is_trained else "learn to write them"
+    remedy = "Unfreeze those layers"
+    if peft.configs(run.model):
+        remedy = f"Add modules_to_save={[embedding.name, head.name]} to the PEFT config"
+    finding = run.finding(
+        "tokens_untrainable",
+        f"the labels use {listed(names)}, whose rows in {' and '.join(frozen)} are untrained "
+        f"({signs}) and frozen, so the model cannot {effect}.\n{remedy}, or use a model that knows them.",
+        tokens=list(tokens),
+        modules=frozen,
+    )
+    return finding.with_severity("info") if head.is_trained else finding
+
+
+def _token_text(run: Run, token: int) -> str:
+    if not run.tokenizer:
+        return str(token)
+    return str(run.tokenizer.convert_ids_to_tokens(token) or token)
+
+
+def _token_layers(run: Run) -> tuple[_TokenLayer, _TokenLayer] | None:
+    """The embedding and the head; `None` if nothing is frozen, or if the script looks tokens up in a way of its own."""
     model = run.model
-    table, head = language_model.embedding(model), language_model.output_layer(model)
-    if table is None or head is None or not learns_tokens(run.trainer) or (_is_trained(table) and _is_trained(head)):
+    embedding = language_model.embedding(model)
+    head = language_model.output_layer(model)
+    if embedding is None or head is None or not learns_tokens(run.trainer):
         return None
-    if not isinstance(peft.original(table), nn.Embedding) or not isinstance(peft.original(head), nn.Linear):
+    if _is_trained(embedding) and _is_trained(head):
+        return None
+    if not isinstance(peft.original(embedding), nn.Embedding) or not isinstance(peft.original(head), nn.Linear):
         return None
     names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
-    padding = peft.original(table).padding_idx  # torch starts that row at zero
+    padding_row = peft.original(embedding).padding_idx  # torch starts that row at zero
+    heads_padding_row = None if pretrained.was_loaded(model) else padding_row
+    return _token_layer(embedding, names[embedding], padding_row), _token_layer(head, names[head], heads_padding_row)
 
-    def side(module: nn.Module, blank: int | None) -> _Side:
-        inner = peft.original(module).weight
-        whole = not _is_trained(module) and readable(inner) is not None and readable(inner).shape == inner.shape  # type: ignore[union-attr]
-        sketch = inner.detach()[:, :: max(inner.shape[1] // _COLUMNS, 1)].float().cpu() if whole else None
-        return _Side(names[module], _is_trained(module), peft.trained_rows(module) or set(), sketch, blank)
 
-    return side(table, padding), side(head, None if loading.was_loaded(model) else padding)
+def _token_layer(module: nn.Module, name: str, padding_row: int | None) -> _TokenLayer:
+    weight = peft.original(module).weight
+    is_trained = _is_trained(module)
+    columns = None
+    if not is_trained and (values := readable(weight)) is not None and values.shape == weight.shape:
+        stride = max(weight.shape[1] // _SAMPLED_COLUMNS, 1)
+        columns = weight.detach()[:, ::stride].float().cpu()
+    return _TokenLayer(
+        name=name,
+        is_trained=is_trained,
+        trained_rows=peft.trained_rows(module) or set(),
+        columns=columns,
+        padding_row=padding_row,
+    )
 
 
 def _is_trained(module: nn.Module) -> bool:
-    """Whether every row is."""
-    trained = any(each.requires_grad and each.ndim > 1 for each in module.parameters())
-    return trained and peft.trained_rows(module) is None
+    """Whether every row is trained."""
+    has_trained_matrix = any(weight.requires_grad and weight.ndim > 1 for weight in module.parameters())
+    return has_trained_matrix and peft.trained_rows(module) is None

@@ -1,8 +1,8 @@
-"""Whether any step could change the model."""
+"""Checks that a step could change the model at all."""
 
 from collections.abc import Iterator
 
-from ...incidents import Incident, defaults, finding
+from ...incidents import Incident, defaults
 from ...upstream import engines, user_code
 from ...upstream.torch import optimizer
 from ...upstream.transformers import language_model
@@ -10,6 +10,8 @@ from ..base import Check, Run
 
 
 class Trainable(Check):
+    """Looks for a model that is wholly frozen, and for an optimizer that holds none of its weights."""
+
     name = "The search for trainable weights"
     codes = defaults("nothing_trainable")
 
@@ -31,7 +33,7 @@ def _frozen(run: Run) -> Iterator[Incident]:
             "no parameter of the model requires a gradient, so nothing can be learned.\nLoad a PEFT adapter with "
             "is_trainable=True, or call requires_grad_(True) on the layers to train."
         )
-        yield finding("nothing_trainable", message, cause="frozen")
+        yield run.finding("nothing_trainable", message, cause="frozen")
 
 
 def _foreign_optimizer(run: Run) -> Iterator[Incident]:
@@ -43,12 +45,13 @@ def _foreign_optimizer(run: Run) -> Iterator[Incident]:
             "the optimizer holds none of the model's parameters, so no step can change it.\nIt was "
             "built on another model or a copy. Build it from the parameters of the model that the trainer gets."
         )
-        yield finding("nothing_trainable", message, cause="optimizer")
+        yield run.finding("nothing_trainable", message, cause="optimizer")
 
 
 def _trains_elsewhere(run: Run) -> bool:
     """Whether the script's own code may move weights without gradients, or use weights that are outside the model."""
-    trainer, model = run.trainer, run.model
+    trainer = run.trainer
+    model = run.model
     if user_code.overrides(trainer, "training_step"):
         return True
     own_loss = user_code.overrides(trainer, "compute_loss") or user_code.is_users(trainer.compute_loss_func)

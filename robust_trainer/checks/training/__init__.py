@@ -1,1 +1,1 @@
-"""Whether the run learns."""
+"""Checks that the run learns, and that its settings do what they say."""

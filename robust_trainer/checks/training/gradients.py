@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ...incidents import NAMED, Incident, check_skipped, defaults, finding, listed
+from ...incidents import NAMED, Incident, check_skipped, defaults, listed
 from ...upstream import engines, peft
 from ...upstream.torch import optimizer
 from ...upstream.torch.tensors import is_compiled
@@ -21,19 +21,25 @@ from ...upstream.transformers import language_model
 from ...upstream.transformers.seams import Seams
 from ..base import Check, Part, Run, Step
 
-_STEPS, _FEWEST = 6, 3  # with a gradient; a gate that starts at zero opens within two or three
+# Both count steps with a gradient. A gate that starts at zero opens within two or three.
+_WATCHED_STEPS = 6
+_FEWEST_STEPS = 3  # for a verdict on a shorter run
+_FEWEST_PASSES = _FEWEST_STEPS - 1  # in which a module has run; the first step has no hooks yet
 _IDLE_BY_DESIGN = ("expert", "indexer", "compressor", "pooler")
 
 
 class Gradients(Check):
+    """Narrows down, step by step, the modules that have had no gradient, and counts the steps in which they ran."""
+
     name = "The search for weights without a gradient"
     codes = defaults("weights_without_gradient")
 
     def on_start(self, run: Run, seams: Seams) -> Iterator[Incident]:
-        self._idle: dict[str, nn.Module] | None = None
-        self._steps, self.follows_steps = 0, True
-        self._ran: Counter[str] = Counter()
-        self._ran_now: set[str] = set()
+        self.follows_steps = True
+        self._idle: dict[str, nn.Module] | None = None  # `None` before the first gradients
+        self._steps = 0
+        self._steps_run: Counter[str] = Counter()
+        self._ran_in_this_step: set[str] = set()
         self._hooks = seams.enter_context(ExitStack())
         self._is_hooked = False
         if run.engine.steps_in_backward or engines.updates_during_backward(run.trainer):
@@ -44,111 +50,137 @@ class Gradients(Check):
             return
         self._is_hooked = True
         for name, module in self._idle.items():
-            # An adapter that is passed by, while its parent runs, is as lost as one that is cut off.
-            watched = run.model.get_submodule(name.rpartition(".")[0]) if peft.is_layer(module) else module
-            for each in {module, watched}:
-                self._hooks.enter_context(each.register_forward_pre_hook(partial(_note, self._ran_now, name)))
+            watched = {module}
+            if peft.is_layer(module):  # one that is passed by, while its parent runs, is as lost as one that is cut off
+                watched.add(run.model.get_submodule(name.rpartition(".")[0]))
+            hook = partial(_note_pass, self._ran_in_this_step, name)
+            for hooked in watched:
+                self._hooks.enter_context(hooked.register_forward_pre_hook(hook))
 
-    def on_gradients(self, run: Run) -> list[Part]:
+    def on_gradients(self, run: Run) -> Iterator[Part]:
         self._unhook()
-        candidates = _trainable(run.model) if self._idle is None else self._idle
-        weights = {
-            name: [each for each in module.parameters() if each.requires_grad] for name, module in candidates.items()
-        }
-        reached = optimizer.with_gradient(weight for each in weights.values() for weight in each)
-        self._idle = {name: candidates[name] for name, each in weights.items() if each and reached.isdisjoint(each)}
+        if self._idle is None:
+            self._idle = _trainable_modules(run.model)
+        self._idle = _without_gradient(self._idle)
         self._steps += 1
-        self.follows_steps = bool(self._idle) and self._steps < _STEPS
-        return self.on_end(run) if self._steps == _STEPS else []
+        self.follows_steps = bool(self._idle) and self._steps < _WATCHED_STEPS
+        if self._steps == _WATCHED_STEPS:
+            yield from self.on_end(run)
 
     def on_step(self, run: Run, step: Step) -> None:
         if self._is_hooked:
             self._unhook()
 
-    def on_end(self, run: Run) -> list[Part]:
-        idle, self._idle, steps = self._idle, {}, self._steps
-        if not idle or steps < _FEWEST:
-            return []
-
-        def conclude(parts: list[dict[str, int]]) -> Iterator[Incident]:
-            names = [name for name in parts[0] if len(parts) == run.world_size and all(name in each for each in parts)]
-            running = {name for name in names if max(each[name] for each in parts) >= _FEWEST - 1}
-            if names:
-                yield _verdict(run.model, names, running, steps)
-
-        return [Part(self.name, {name: self._ran[name] for name in idle}, conclude)]
+    def on_end(self, run: Run) -> Iterator[Part]:
+        idle = self._idle
+        self._idle = {}
+        if idle and self._steps >= _FEWEST_STEPS:
+            steps_run = {name: self._steps_run[name] for name in idle}
+            yield Part(key=self.name, value=steps_run, conclude=partial(_conclude, run, self._steps))
 
     def _unhook(self) -> None:
         self._hooks.close()
-        self._ran.update(self._ran_now)
-        self._ran_now.clear()
+        self._steps_run.update(self._ran_in_this_step)
+        self._ran_in_this_step.clear()
         self._is_hooked = False
 
 
-def _note(ran: set[str], name: str, *_: Any) -> None:
+def _note_pass(ran: set[str], name: str, *_: Any) -> None:
     ran.add(name)
 
 
-def _trainable(model: nn.Module) -> dict[str, nn.Module]:
+def _trainable_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The modules with trainable weights of their own, in order. A layer and its adapters are one."""
-    found, inside = {}, "\0"
+    found = {}
+    adapted_layer = None  # the latest
     for name, module in model.named_modules():
-        whole = peft.is_layer(module)
-        if not name.startswith(inside) and any(each.requires_grad for each in module.parameters(recurse=whole)):
+        if adapted_layer is not None and name.startswith(f"{adapted_layer}."):
+            continue
+        has_adapters = peft.is_layer(module)
+        if any(weight.requires_grad for weight in module.parameters(recurse=has_adapters)):
             found[name] = module
-            inside = f"{name}." if whole else inside
+            if has_adapters:
+                adapted_layer = name
     return found
 
 
-def _verdict(model: nn.Module, idle: list[str], running: set[str], steps: int) -> Incident:
-    modules = _trainable(model)
+def _without_gradient(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """Those that still have trainable weights, of which none has a gradient."""
+    trainable = {
+        name: [weight for weight in module.parameters() if weight.requires_grad] for name, module in modules.items()
+    }
+    reached = optimizer.with_gradient(weight for weights in trainable.values() for weight in weights)
+    return {name: modules[name] for name, weights in trainable.items() if weights and reached.isdisjoint(weights)}
+
+
+def _conclude(run: Run, steps: int, by_rank: list[dict[str, int]]) -> Iterator[Incident]:
+    """Each rank that has idle modules says in how many steps they ran. A module counts if it is idle on all ranks."""
+    if len(by_rank) != run.world_size:
+        return
+    idle = [name for name in by_rank[0] if all(name in steps_run for steps_run in by_rank)]
+    running = {name for name in idle if max(steps_run[name] for steps_run in by_rank) >= _FEWEST_PASSES}
+    if idle:
+        yield _finding(run, idle, running, steps)
+
+
+def _finding(run: Run, idle: list[str], running: set[str], steps: int) -> Incident:
+    model = run.model
+    modules = _trainable_modules(model)
     unused = _unused_outputs(model, modules, set(idle))
     # The few rows that `trainable_token_indices` trains may belong to rare tokens.
-    unused |= {name for name, each in modules.items() if name in idle and peft.trained_rows(each) is not None}
+    unused |= {name for name, module in modules.items() if name in idle and peft.trained_rows(module) is not None}
     suspects = [name for name in idle if name in running and name not in unused]
     cut_off = [name for name in suspects if not any(word in name for word in _IDLE_BY_DESIGN)]
-    names = _outermost(cut_off or idle, [name for name in modules if name not in idle])
+    reported = cut_off or idle
+    names = _outermost(reported, learning=[name for name in modules if name not in idle])
+    finding = run.finding(
+        "weights_without_gradient",
+        f"{len(reported)} of {len(modules)} trainable modules got no gradient in any of {steps} steps: "
+        f"{listed(names)}. {_explanation(model, cut_off)}",
+        modules=names[:NAMED],
+        steps=steps,
+    )
+    return finding if cut_off else finding.with_severity("info")
+
+
+def _explanation(model: nn.Module, cut_off: list[str]) -> str:
+    if not cut_off:
+        return "This data or this loss may have no use for them. Freezing them saves memory."
     if any(peft.is_prefix(model, name) for name in cut_off):
-        cause = (
+        return (
             "The prefix will not learn.\nIt reaches the model through the cache, which activation checkpointing drops. "
             "Switch checkpointing off, or use another PEFT method."
         )
-    elif cut_off:
-        cause = (
-            "They take part in the forward pass, but will not learn.\nLook for detach(), no_grad() or a hook on the "
-            "way to the loss. With checkpointing, pass use_reentrant=False or call model.enable_input_require_grads(). "
-            "If they are to stay as they are, freeze them."
-        )
-    else:
-        cause = "This data or this loss may have no use for them. Freezing them saves memory."
-    return finding(
-        "weights_without_gradient",
-        f"{len(cut_off or idle)} of {len(modules)} trainable modules got no gradient in any of {steps} steps: "
-        f"{listed(names)}. {cause}",
-        severity="warning" if cut_off else "info",
-        modules=names[:NAMED],
-        steps=steps,
+    return (
+        "They take part in the forward pass, but will not learn.\nLook for detach(), no_grad() or a hook on the "
+        "way to the loss. With checkpointing, pass use_reentrant=False or call model.enable_input_require_grads(). "
+        "If they are to stay as they are, freeze them."
     )
 
 
 def _unused_outputs(model: nn.Module, modules: dict[str, nn.Module], idle: set[str]) -> set[str]:
     """The last layers of a backbone whose earlier ones learn, and a head: a loss may read what comes before them."""
-    head = language_model.output_layer(model)
-    unused = {name for name in idle if head is not None and modules.get(name) in set(head.modules())}
-    backbones = [f"{name}.".lstrip(".") for name, each in model.named_modules() if isinstance(each, PreTrainedModel)]
-    for prefix in backbones:
+    unused = set()
+    if (head := language_model.output_layer(model)) is not None:
+        in_head = set(head.modules())
+        unused = {name for name in idle if modules.get(name) in in_head}
+    prefixes = [f"{name}.".lstrip(".") for name, module in model.named_modules() if isinstance(module, PreTrainedModel)]
+    for prefix in prefixes:
+        is_innermost = sum(other.startswith(prefix) for other in prefixes) == 1
         inside = [name for name in modules if name.startswith(prefix)]
-        if sum(other.startswith(prefix) for other in backbones) == 1 and not idle.issuperset(inside):
-            unused.update(takewhile(idle.__contains__, reversed(inside)))
+        if is_innermost and not idle.issuperset(inside):
+            unused.update(takewhile(lambda name: name in idle, reversed(inside)))
     return unused
 
 
 def _outermost(names: list[str], learning: list[str]) -> list[str]:
     """For each of `names`, the largest module around it in which nothing learns."""
+    partly_learning = {path for name in learning for path in _paths_to(name)}
+    outermost = [next((path for path in _paths_to(name) if path not in partly_learning), name) for name in names]
+    return list(dict.fromkeys(map(peft.short_name, outermost)))
 
-    def paths(name: str) -> list[str]:
-        return [".".join(name.split(".")[: depth + 1]) for depth in range(name.count(".") + 1)]
 
-    mixed = {path for name in learning for path in paths(name)}
-    tops = (next((path for path in paths(name) if path not in mixed), name) for name in names)
-    return list(dict.fromkeys(map(peft.short_name, tops)))
+def _paths_to(name: str) -> list[str]:
+    """The names of the modules around this one, from the outside in, and its own."""
+    parts = name.split(".")
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]

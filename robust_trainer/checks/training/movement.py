@@ -1,33 +1,45 @@
-"""Proof that the weights move: from a small fixed sample of the weights, drawn without an RNG."""
+"""Checks that the weights move, from a small fixed sample of them that is drawn without a random generator."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ...incidents import Incident, defaults, finding
+from ...incidents import Incident, defaults
+from ...messages import training as messages
 from ...upstream import deepspeed, engines
 from ...upstream.torch import optimizer
 from ...upstream.torch.tensors import readable
 from ...upstream.transformers.seams import Seams
 from ..base import Check, Part, Run, Step
 
-_SAMPLED = 128  # values a tensor
-_LEAST_SHARE = 0.05
-_MOST_LOST, _LITTLE_LOST = 0.5, 0.05  # of an update, to rounding
+_SAMPLED_VALUES = 128  # of each tensor
+_LEAST_MOVED_SHARE = 0.05
+# The shares of an update that may be lost to rounding before a note, and before a warning.
+_LOST_SHARE_TO_NOTE = 0.05
+_LOST_SHARE_TO_WARN = 0.5
 _PATIENCE = 20  # updates with a gradient, after warm-up, before the weights are expected to have moved
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
 
 
 class _Sample:
-    """A tensor, the number of its parameter group, and what it looked like at the start."""
+    """Some values of one weight as they were at the start. `group` is the number of its parameter group."""
 
-    def __init__(self, weight: torch.Tensor, group: int, sparse_use: bool) -> None:
-        self.weight, self.group, self.sparse_use = weight, group, sparse_use
-        self.before = self.look()
+    def __init__(self, weight: torch.Tensor, group: int, is_embedding: bool) -> None:
+        self.weight = weight
+        self.group = group
+        self._is_embedding = is_embedding
+        self.before = self._read(weight)
+
+    @property
+    def is_low_precision(self) -> bool:
+        return self.weight.element_size() == 2
 
     def share_moved(self) -> float:
-        now = self.look()
+        now = self._read(self.weight)
         if now is None or self.before is None or now.shape != self.before.shape:
             return 1.0  # it was replaced or resized
         return now.ne(self.before.to(now.device)).float().mean().item()
@@ -35,27 +47,48 @@ class _Sample:
     @torch.no_grad()
     def rounding(self, run: Run, rate: float) -> torch.Tensor | None:
         """The size of an update at this rate, and of the part of it that is too small to change the values."""
-        now = None if self.sparse_use else self.look()
-        sizes = None if now is None else optimizer.update_sizes(run.trainer, self.weight, self.group, self.look)
-        if now is None or sizes is None:
+        if self._is_embedding or (now := self._read(self.weight)) is None:
+            return None
+        sizes = optimizer.update_sizes(run.trainer, self.weight, self.group, self._read)
+        if sizes is None:
             return None
         sizes = (sizes * rate).nan_to_num(0, 0)
-        lost = (now.float() + sizes).to(now.dtype).eq(now) & (now.element_size() == 2)
-        return torch.stack([sizes.mean(), (sizes * lost).mean()]).cpu() * self.weight.numel()
+        is_lost = (now.float() + sizes).to(now.dtype).eq(now) & (now.element_size() == 2)
+        return torch.stack([sizes.mean(), (sizes * is_lost).mean()]).cpu() * self.weight.numel()
 
     @torch.no_grad()
-    def look(self, like_it: torch.Tensor | None = None) -> torch.Tensor | None:
-        values = readable(self.weight if like_it is None else like_it)
+    def _read(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The sampled places of the weight, or of a tensor that is shaped like it."""
+        values = readable(tensor)
         if values is None:
             return None
-        if self.sparse_use:  # a sample could miss the few rows in use, so take a checksum of the bits
-            bits = values.detach().view({2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()])
+        if self._is_embedding:  # a sample could miss the few rows in use, so take a checksum of the bits
+            bits = values.detach().view(_INTEGERS[values.element_size()])
             return bits.sum(dtype=bits.dtype).reshape(1)
-        count = min(_SAMPLED, values.numel())
+        count = min(_SAMPLED_VALUES, values.numel())
         stride = values.numel() // count
-        while math.gcd(stride, values.shape[-1] if values.dim() else 1) > 1:  # or the sample stays in a few columns
+        columns = values.shape[-1] if values.dim() else 1
+        while math.gcd(stride, columns) > 1:  # or the sample stays in a few columns
             stride -= 1
         return values.take(torch.arange(count, device=values.device) * stride)
+
+
+class _Measurement(NamedTuple):
+    """What one rank's samples show.
+
+    Attributes:
+        moved: How many values have changed, as estimated from the samples.
+        total: How many values the sampled weights have.
+        update: The summed size of an update of the weights.
+        lost: The part of that which is rounded away.
+        cause: The likely cause, should the weights not have moved.
+    """
+
+    moved: float
+    total: int
+    update: float
+    lost: float
+    cause: str
 
 
 class Movement(Check):
@@ -65,83 +98,89 @@ class Movement(Check):
     codes = defaults("weights_unchanged")
 
     def on_start(self, run: Run, seams: Seams) -> None:
-        self._samples: list[_Sample] | None = None
         self.follows_steps = True  # until the weights have been judged
-        self._at_last_step: list[Part] = []
-        self._first_step = run.steps_done
-        self._warmup = run.args.get_warmup_steps(run.trainer.state.max_steps)
-        self._updates = self._updates_after_warmup = 0  # those that had a gradient
+        self._samples: list[_Sample] | None = None
+        self._at_last_step: list[Part] = []  # measured before upstream loads the best model
+        self._is_resumed = run.steps_done > 0
+        self._warmup_steps = run.args.get_warmup_steps(run.trainer.state.max_steps)
+        self._updates = 0  # that had a gradient
+        self._updates_after_warmup = 0
         self._highest_rates: dict[int, float] = {}  # by parameter group
 
     def on_batch(self, run: Run, batch: Any) -> None:
         if self._samples is None:
-            self._samples = _draw(run)
+            self._samples = _draw_samples(run)
         for number, group in enumerate(run.trainer.optimizer.param_groups):
             rate = 1.0 if group.get("lr") is None else float(group["lr"])
             self._highest_rates[number] = max(self._highest_rates.get(number, 0.0), rate)
 
-    def on_step(self, run: Run, step: Step) -> list[Part]:
-        if step.outcome in ("applied", "healed") and (step.grad_norm or engines.SKIP not in run.engine.features):
+    def on_step(self, run: Run, step: Step) -> Iterator[Part]:
+        had_gradient = step.grad_norm or engines.SKIP not in run.engine.features
+        if step.outcome in ("applied", "healed") and had_gradient:
             self._updates += 1
-            self._updates_after_warmup += step.step > self._warmup
+            if step.step > self._warmup_steps:
+                self._updates_after_warmup += 1
         if self._updates_after_warmup >= _PATIENCE:
-            return self._measure(run)
-        if run.args.load_best_model_at_end and run.trainer.control.should_training_stop and not self._first_step:
-            self._at_last_step = self._measure(run)
-        return []
+            yield self._measure(run)
+        elif run.args.load_best_model_at_end and run.trainer.control.should_training_stop and not self._is_resumed:
+            self._at_last_step = [self._measure(run)]
 
     def on_end(self, run: Run) -> list[Part]:
         """The verdict for a short run. A resumed one may have had only the tail of its schedule left, and gets none."""
-        has_gone_back = run.args.load_best_model_at_end and run.trainer.state.best_model_checkpoint
-        if not self.follows_steps or self._first_step or not run.steps_done or has_gone_back:
+        has_loaded_best = run.args.load_best_model_at_end and run.trainer.state.best_model_checkpoint
+        if not self.follows_steps or self._is_resumed or not run.steps_done or has_loaded_best:
             return self._at_last_step
-        return self._measure(run)
+        return [self._measure(run)]
 
     def state_dict(self) -> bool:
+        """Whether the weights have been judged."""
         return not self.follows_steps
 
     def load_state_dict(self, state: bool) -> None:
-        self.follows_steps &= not state
+        if state:
+            self.follows_steps = False
 
-    def _measure(self, run: Run) -> list[Part]:
-        samples, self._samples, self.follows_steps = self._samples or [], [], False
-        # What has been frozen or replaced since, or is held at a rate of 0 beside groups that learn, is so on purpose.
-        idle = {number for number, rate in self._highest_rates.items() if not rate}
-        if idle < self._highest_rates.keys():
-            samples = [each for each in samples if each.group not in idle]
+    def _measure(self, run: Run) -> Part:
+        """Ends the check on this rank, and gives its part of the evidence."""
+        samples = self._expected_to_move(run, self._samples or [])
+        self._samples = []
+        self.follows_steps = False
+        is_low_precision = any(sample.is_low_precision for sample in samples)
+        rates = {}
+        if is_low_precision and not run.engine.steps_in_backward:
+            rates = self._highest_rates
+        roundings = [sample.rounding(run, rates[sample.group]) for sample in samples if sample.group in rates]
+        update, lost = sum((sizes for sizes in roundings if sizes is not None), torch.zeros(2)).tolist()
+        measurement = _Measurement(
+            moved=sum(sample.share_moved() * sample.weight.numel() for sample in samples),
+            total=sum(sample.weight.numel() for sample in samples),
+            update=update,
+            lost=lost,
+            cause=self._likely_cause(run, is_low_precision),
+        )
+        conclude = partial(_conclude, steps=run.steps_done, rate=max(rates.values(), default=0.0))
+        return Part(key=self.name, value=measurement, conclude=conclude)
+
+    def _expected_to_move(self, run: Run, samples: list[_Sample]) -> list[_Sample]:
+        """What has been frozen or replaced, or is held at a rate of 0 beside groups that learn, is so on purpose."""
+        idle_groups = {number for number, rate in self._highest_rates.items() if not rate}
+        if len(idle_groups) < len(self._highest_rates):
+            samples = [sample for sample in samples if sample.group not in idle_groups]
         if not run.engine.takes_model_apart:
             current = {id(weight) for weight, _ in _updated_weights(run)}
-            samples = [each for each in samples if id(each.weight) in current]
-        moved = sum(each.share_moved() * each.weight.numel() for each in samples)
-        total = sum(each.weight.numel() for each in samples)
-        is_coarse = any(each.weight.element_size() == 2 for each in samples)
-        step, cause = run.steps_done, self._cause(run, is_coarse)
-        rates = self._highest_rates if is_coarse and not run.engine.steps_in_backward else {}
-        sizes = [each.rounding(run, rates[each.group]) for each in samples if each.group in rates]
-        update, lost = sum((each for each in sizes if each is not None), torch.zeros(2)).tolist()
-        rate = max(rates.values(), default=0.0)
+            samples = [sample for sample in samples if id(sample.weight) in current]
+        return samples
 
-        def conclude(parts: list[tuple[float, int, float, float, str]]) -> list[Incident]:
-            moved, total, update, lost = (sum(each) for each in zip(*(part[:4] for part in parts), strict=True))
-            if total and moved < _LEAST_SHARE * total:
-                message = (
-                    f"only {moved / total:.1%} of the trainable weights have moved after {step} steps, so the model is "
-                    f"hardly learning.\nLikely cause: {parts[0][4]}."
-                )
-                return [finding("weights_unchanged", message, share=moved / total, cause=parts[0][4])]
-            return [_rounded_away(lost / update, moved / total, rate)] if lost > _LITTLE_LOST * update else []
-
-        return [Part(self.name, (moved, total, update, lost, cause), conclude)]
-
-    def _cause(self, run: Run, low_precision: bool) -> str:
+    def _likely_cause(self, run: Run, is_low_precision: bool) -> str:
         highest_rate = max(self._highest_rates.values(), default=0.0)
-        if not highest_rate and not (run.args.learning_rate and run.steps_done <= self._warmup):
+        is_in_warmup = run.steps_done <= self._warmup_steps
+        if not highest_rate and not (run.args.learning_rate and is_in_warmup):
             return "the learning rate is 0. Set learning_rate, and check the scheduler"
-        if run.steps_done <= self._warmup:
-            return f"the whole run is warm-up ({self._warmup} steps). Shorten the warm-up or train for longer"
+        if is_in_warmup:
+            return f"the whole run is warm-up ({self._warmup_steps} steps). Shorten the warm-up or train for longer"
         if not self._updates:
             return "no update had a gradient: nothing was supervised or rewarded, or the fp16 scaler skipped them all"
-        if low_precision:
+        if is_low_precision:
             return (
                 f"updates at a learning rate of {highest_rate:.2g} are below the resolution of bf16 or fp16 "
                 "weights. Load the model in float32 and set bf16=True for mixed precision, or raise the rate"
@@ -151,33 +190,35 @@ class Movement(Check):
         )
 
 
-def _rounded_away(lost: float, moved: float, rate: float) -> Incident:
-    return finding(
-        "weights_unchanged",
-        f"about {lost:.0%} of each update is rounded away, because at a learning rate of {rate:.2g} it is below the "
-        "resolution of bf16 or fp16 weights.\nLoad the model in float32 and set bf16=True for mixed precision, or use "
-        "an optimizer that rounds stochastically.",
-        severity="warning" if lost >= _MOST_LOST else "info",
-        share=moved,
-        cause="rounding",
-        lost_share=lost,
-    )
+def _conclude(by_rank: list[_Measurement], steps: int, rate: float) -> Iterator[Incident]:
+    moved = sum(measurement.moved for measurement in by_rank)
+    total = sum(measurement.total for measurement in by_rank)
+    update = sum(measurement.update for measurement in by_rank)
+    lost = sum(measurement.lost for measurement in by_rank)
+    if total and moved < _LEAST_MOVED_SHARE * total:
+        yield messages.weights_hardly_moved(share=moved / total, steps=steps, cause=by_rank[0].cause)
+    elif lost > _LOST_SHARE_TO_NOTE * update:
+        lost_share = lost / update
+        finding = messages.updates_rounded_away(lost_share=lost_share, moved_share=moved / total, learning_rate=rate)
+        yield finding if lost_share >= _LOST_SHARE_TO_WARN else finding.with_severity("info")
 
 
-def _draw(run: Run) -> list[_Sample]:
-    embeddings = {id(each.weight) for each in run.model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
+def _draw_samples(run: Run) -> list[_Sample]:
+    tables = (module for module in run.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    embeddings = {id(table.weight) for table in tables}
     weights = _updated_weights(run)
     # Most rows of an embedding see no token in a short run, so embeddings count only if nothing else is trained.
     dense = [(weight, group) for weight, group in weights if id(weight) not in embeddings]
-    samples = (_Sample(weight, group, sparse_use=not dense) for weight, group in dense or weights)
-    return [each for each in samples if each.before is not None]
+    samples = (_Sample(weight, group, is_embedding=not dense) for weight, group in dense or weights)
+    return [sample for sample in samples if sample.before is not None]
 
 
 def _updated_weights(run: Run) -> list[tuple[torch.Tensor, int]]:
-    """Each with the number of its parameter group."""
+    """The weights that a step updates, each with the number of its parameter group."""
     if run.engine.steps_in_backward:
         return deepspeed.master_weights(run.trainer)
-    held = [(weight, at) for at, group in enumerate(run.trainer.optimizer.param_groups) for weight in group["params"]]
+    groups = run.trainer.optimizer.param_groups
+    held = [(weight, number) for number, group in enumerate(groups) for weight in group["params"]]
     if run.engine.sharded:  # the model may be showing gathered copies
         return [(weight, group) for weight, group in held if weight.requires_grad]
     trainable = {id(weight): (weight, 0) for weight in run.model.parameters() if weight.requires_grad}

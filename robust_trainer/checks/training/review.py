@@ -12,11 +12,17 @@ from ...upstream.transformers.seams import Seams
 from ...upstream.trl import rl
 from ..base import Check, Run
 
-_FIRST_REVIEW, _GROWTH = 20, 1.5  # so all the reviews of a run together read its log three times
-_LEAST_PATIENCE, _PATIENCE_SHARE, _MOST_PATIENCE = 50, 0.25, 200  # steps, or this share of the planned ones
+_FIRST_REVIEW = 20  # the step
+_GROWTH = 1.5  # of the step from one review to the next, so all the reviews of a run together read its log three times
+# How long a verdict that may pass must hold before it is reported: a share of the planned steps, within limits.
+_PATIENCE_SHARE = 0.25
+_LEAST_PATIENCE = 50
+_MOST_PATIENCE = 200
 
 
 class Review(Check):
+    """Reports each rule's verdict once: when it is certain, when it has held for long enough, or at the end."""
+
     name = "The review of the curves"
     codes = defaults(
         "loss_misscaled",
@@ -29,43 +35,48 @@ class Review(Check):
     )
 
     def on_start(self, run: Run, seams: Seams) -> None:
-        self._due: float = _FIRST_REVIEW
-        self._standing: dict[verdicts.Rule, int] = {}
-        self._done: set[verdicts.Rule] = set()
+        self._next_review: float = _FIRST_REVIEW
+        self._warning_since: dict[verdicts.Rule, int] = {}
+        self._reported: set[verdicts.Rule] = set()
 
-    def on_log(self, run: Run, logs: Mapping[str, Any]) -> Iterator[Incident] | None:
-        if run.steps_done < self._due or run.steps_done >= run.trainer.state.max_steps:
-            return None
-        self._due = run.steps_done * _GROWTH
-        return self._review(run, has_ended=False)
+    def on_log(self, run: Run, logs: Mapping[str, Any]) -> Iterator[Incident]:
+        if self._next_review <= run.steps_done < run.trainer.state.max_steps:
+            self._next_review = run.steps_done * _GROWTH
+            yield from self._review(run, has_ended=False)
 
     def on_end(self, run: Run) -> Iterator[Incident]:
-        return self._review(run, has_ended=True)
+        yield from self._review(run, has_ended=True)
 
     def _review(self, run: Run, has_ended: bool) -> Iterator[Incident]:
-        if run.rank:  # all ranks log the same
+        if run.rank != 0:  # all ranks log the same
             return
-        log, facts, step = run.log(), _facts(run, has_ended), run.steps_done
+        log = run.log()
+        facts = _facts(run, has_ended)
+        step = run.steps_done
         patience = min(max(_LEAST_PATIENCE, _PATIENCE_SHARE * run.trainer.state.max_steps), _MOST_PATIENCE)
         for rule in (*verdicts.CERTAIN, *verdicts.PASSING):
-            found = [] if rule in self._done else list(rule(log, facts))
-            since = self._standing.pop(rule, step)
-            warns = any(each.severity != "info" for each in found)
-            if has_ended or (warns and (rule in verdicts.CERTAIN or step - since >= patience)):
-                self._done.add(rule)
-                yield from found
+            if rule in self._reported:
+                continue
+            findings = list(rule(log, facts))
+            since = self._warning_since.pop(rule, step)
+            warns = any(finding.severity != "info" for finding in findings)
+            is_settled = rule in verdicts.CERTAIN or step - since >= patience
+            if has_ended or (warns and is_settled):
+                self._reported.add(rule)
+                yield from findings
             elif warns:
-                self._standing[rule] = since
-                self._due = min(self._due, since + patience)
+                self._warning_since[rule] = since
+                self._next_review = min(self._next_review, since + patience)
 
 
 def _facts(run: Run, has_ended: bool) -> Facts:
-    trainer, accumulation, ranks = run.trainer, run.args.gradient_accumulation_steps, run.world_size
+    trainer = run.trainer
+    accumulation = run.args.gradient_accumulation_steps
     return Facts(
         keeps_best=run.args.load_best_model_at_end or run.args.save_strategy == "best",
         said=run.warned_of,
         has_ended=has_ended,
-        factors={accumulation, ranks, accumulation * ranks},
+        factors={accumulation, run.world_size, accumulation * run.world_size},
         logs_true_norm=not run.engine.steps_in_backward and engines.SKIP in run.engine.features,
         weightless=rl.weightless_functions(trainer) if is_rl(trainer) else (),
         masks_truncated=is_rl(trainer) and trainer.args.mask_truncated_completions,

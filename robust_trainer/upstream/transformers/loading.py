@@ -1,83 +1,97 @@
-"""What `from_pretrained` would make of saved tensors, worked out without building a model that holds any.
-
-What `from_pretrained` leaves known about a model's origin. Nothing here goes to the network.
-"""
+"""What `from_pretrained` would make of saved tensors, worked out without building a model that holds any."""
 
 import copy
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Set
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.utils.hub import cached_file
 
 from .. import peft
-from ..kinds import Trainer
 from ..torch.tensors import aliases, plain_name
 from ..versions import TRANSFORMERS_5
 from . import language_model
-from .language_model import base_model, output_layer
 
 Readers = Mapping[str, Callable[[], torch.Tensor]]
 Loaded = Iterator[tuple[str, Callable[[], torch.Tensor]]]
 
+_LAYER_NUMBER = re.compile(r"\.\d+\.")
+_SET_BY_A_SAVE = ("architectures", "dtype")  # settings of the configuration
 
-def as_loaded(model: nn.Module, stored: Readers, places: Mapping[str, torch.Tensor]) -> Loaded:
-    """The stored tensors under the names that a load gives them, and fused or split as it would."""
+
+def left_out_of_saves(model: nn.Module) -> Collection[str]:
+    """The names of the weights that `save_pretrained` leaves out by design."""
+    return getattr(model, "_keys_to_ignore_on_save", None) or ()
+
+
+def as_loaded(model: nn.Module, stored: Readers, weights: Mapping[str, torch.Tensor]) -> Loaded:
+    """The stored tensors under the names that a load gives them among `weights`, and fused or split as it would."""
     if not isinstance(model, PreTrainedModel):  # the script builds it, with the same wrappers, and loads a state dict
         return ((plain_name(name), read) for name, read in stored.items())
-    return _converted(model, stored, places) if TRANSFORMERS_5 else _renamed(model, stored, places)
+    if TRANSFORMERS_5:
+        return _converted(model, stored, weights)
+    return _renamed(model, stored, weights)
 
 
-def _converted(model: Any, stored: Readers, places: Mapping[str, torch.Tensor]) -> Loaded:
+def _converted(model: Any, stored: Readers, weights: Mapping[str, torch.Tensor]) -> Loaded:
+    """Follows the loader of transformers 5, whose rules rename tensors, and fuse or split them."""
     from transformers import conversion_mapping, core_model_loading
 
     core: Any = core_model_loading
     rules: list[Any] = conversion_mapping.get_model_conversion_mapping(model)
-    usual = [each.source_patterns for each in rules]
+    usual_patterns = [rule.source_patterns for rule in rules]
     # A model that needed a `key_mapping` is saved under the names that it came with.
-    given = [each for each in getattr(model, "_weight_conversions", None) or () if each.source_patterns not in usual]
-    renamings = [each for each in copy.deepcopy(given) + rules if isinstance(each, core.WeightRenaming)]
-    converters = [each for each in rules if isinstance(each, core.WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    fused: dict[str, Any] = {}
+    used_rules = getattr(model, "_weight_conversions", None) or ()
+    own_rules = [rule for rule in used_rules if rule.source_patterns not in usual_patterns]
+    renamings = [rule for rule in copy.deepcopy(own_rules) + rules if isinstance(rule, core.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, core.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+
+    by_target: dict[str, Any] = {}
     for key in sorted(stored, key=core.dot_natural_key):
-        name, pattern = core.rename_source_key(key, renamings, converters, model.base_model_prefix, places)
-        if name not in places or pattern is None:
-            yield name if name in places else key, stored[key]
+        name, pattern = core.rename_source_key(key, renamings, converters, model.base_model_prefix, weights)
+        if name not in weights:
+            yield key, stored[key]
+        elif pattern is None:
+            yield name, stored[key]
         else:
-            fused[name] = fused.get(name) or copy.deepcopy(by_pattern[pattern])
-            fused[name].add_tensor(name, key, pattern, stored[key])
-    for first, converter in fused.items():
+            if name not in by_target:
+                by_target[name] = copy.deepcopy(by_pattern[pattern])
+            by_target[name].add_tensor(name, key, pattern, stored[key])
+
+    for target, converter in by_target.items():
         try:
-            made = converter.convert(first, model=model, config=model.config)
+            converted = converter.convert(target, model=model, config=model.config)
         except (RuntimeError, ValueError, LookupError):  # its parts do not fit together, so a load fails too
-            yield from ((key, stored[key]) for key in sorted(converter.layer_targets[first]))
+            yield from ((key, stored[key]) for key in sorted(converter.layer_targets[target]))
             continue
-        while made:
-            name, value = made.popitem()
-            yield name, (value[0] if isinstance(value, list) else value).detach
+        while converted:  # each tensor is let go once it has been used
+            name, tensor = converted.popitem()
+            if isinstance(tensor, list):
+                tensor = tensor[0]
+            yield name, tensor.detach
 
 
-def _renamed(model: Any, stored: Readers, places: Mapping[str, torch.Tensor]) -> Loaded:
-    prefix, rules = f"{model.base_model_prefix}.", model._checkpoint_conversion_mapping.items()
+def _renamed(model: Any, stored: Readers, weights: Mapping[str, torch.Tensor]) -> Loaded:
+    """Follows the loader of transformers 4, which only renames."""
+    prefix = f"{model.base_model_prefix}."
     for key, read in stored.items():
         name = model._fix_state_dict_key_on_load(key)[0]
-        name = next((re.sub(pattern, new, name) for pattern, new in rules if re.search(pattern, name)), name)
-        yield next((each for each in (name, prefix + name, name.removeprefix(prefix)) if each in places), key), read
+        for pattern, replacement in model._checkpoint_conversion_mapping.items():
+            if re.search(pattern, name):
+                name = re.sub(pattern, replacement, name)
+                break
+        candidates = (name, prefix + name, name.removeprefix(prefix))
+        yield next((candidate for candidate in candidates if candidate in weights), key), read
 
 
-class Blueprint(NamedTuple):
+class _Architecture(NamedTuple):
     """The model that a load builds from a configuration.
 
     Attributes:
-        shapes: Those of its parameters, by name.
+        shapes: The shapes of its parameters, by name.
         ties: For each of them, the names that share its values.
     """
 
@@ -85,34 +99,35 @@ class Blueprint(NamedTuple):
     ties: dict[str, list[str]]
 
 
-_NUMBER = re.compile(r"\.\d+\.")
-_SET_BY_A_SAVE = ("architectures", "dtype")
-_LATEST: dict[tuple[type, str], Blueprint | None] = {}
+_LATEST_ARCHITECTURE: dict[tuple[type, str], _Architecture | None] = {}  # a cache of one, by class and configuration
 
 
-def blueprint(model: Any) -> Blueprint | None:
+def _architecture(model: Any) -> _Architecture | None:
     """`None` unless transformers' own code builds the whole model from its configuration alone."""
-    kind = next((cls for cls in type(model).__mro__ if not cls.__module__.startswith("torch.distributed.")), object)
-    if not kind.__module__.startswith("transformers.models.") or peft.configs(model):
+    classes = (cls for cls in type(model).__mro__ if not cls.__module__.startswith("torch.distributed."))
+    model_class = next(classes, object)
+    if not model_class.__module__.startswith("transformers.models.") or peft.configs(model):
         return None
     if getattr(model, "is_quantized", False) or not language_model.is_text_only(model):
         return None
-    key = kind, repr(model.config.to_dict() | dict.fromkeys(_SET_BY_A_SAVE))
-    if key not in _LATEST:
-        _LATEST.clear()
-        _LATEST[key] = _build(kind, model)
-    return _LATEST.get(key)
+    settings = model.config.to_dict() | dict.fromkeys(_SET_BY_A_SAVE)
+    key = (model_class, repr(settings))
+    if key not in _LATEST_ARCHITECTURE:
+        _LATEST_ARCHITECTURE.clear()
+        _LATEST_ARCHITECTURE[key] = _build_on_meta(model_class, model)
+    return _LATEST_ARCHITECTURE.get(key)
 
 
-def _build(kind: Any, model: Any) -> Blueprint | None:
+def _build_on_meta(model_class: Any, model: Any) -> _Architecture | None:
     config = copy.deepcopy(model.config)
-    config._attn_implementation, config.dtype = "eager", model.dtype
+    config._attn_implementation = "eager"
+    config.dtype = model.dtype
     try:
         with torch.device("meta"):
-            weights = dict(kind(config).named_parameters(remove_duplicate=False))
+            weights = dict(model_class(config).named_parameters(remove_duplicate=False))
     except Exception:  # it takes further arguments, or computes with real values
         return None
-    return Blueprint({name: tuple(each.shape) for name, each in weights.items()}, aliases(weights))
+    return _Architecture(shapes={name: tuple(weight.shape) for name, weight in weights.items()}, ties=aliases(weights))
 
 
 def misfits(
@@ -122,101 +137,26 @@ def misfits(
 
     A save keeps tied weights under one of their names. `stored` has those that it kept.
     """
-    if (built := blueprint(model)) is None:
+    built = _architecture(model)
+    if built is None:
         return {}
-    tied, found = aliases(weights), {}
+    ties = aliases(weights)
+    found = {}
     for name in trained:
         shape = tuple(getattr(weights[name], "ds_shape", weights[name].shape))
         if name not in built.shapes:
             # What a script has added under a name of its own, it also builds and loads itself.
-            if _NUMBER.sub(".0.", name) in built.shapes and built.shapes.keys().isdisjoint(tied[name]):
+            is_extra_layer = _LAYER_NUMBER.sub(".0.", name) in built.shapes
+            if is_extra_layer and built.shapes.keys().isdisjoint(ties[name]):
                 found[name] = "has no place in it"
         elif shape != built.shapes[name]:
             found[name] = f"has the shape {list(built.shapes[name])} in it"
-        elif stored.isdisjoint(built.ties[name]) and (others := stored & {*tied[name]}):
+        elif stored.isdisjoint(built.ties[name]) and (others := stored & {*ties[name]}):
             found[name] = f"is not tied to {min(others)} there, and would be random"
-        elif not TRANSFORMERS_5 and (others := {*built.ties[name]} - {*tied[name]}):  # later, a load unties them
+        elif not TRANSFORMERS_5 and (others := {*built.ties[name]} - {*ties[name]}):  # later, a load unties them
             found[name] = f"is overwritten by {min(others)}, to which it is tied there"
-    # A script may drop a pooler, and a load then makes one up that nothing uses.
-    absent = [name for name in built.shapes if weights.keys().isdisjoint(built.ties[name]) and "pooler" not in name]
-    return found | dict.fromkeys(absent, "is not in the trained model, and would be random")
-
-
-def was_loaded(model: Any) -> bool:
-    """Whether its weights still show that they came from a checkpoint."""
-    base = base_model(model)
-    return any(map(_came_from_a_file, getattr(base, "base_model", base).parameters()))
-
-
-def newly_initialised(model: Any) -> list[torch.Tensor]:
-    """The weights of a head that the checkpoint did not have. A backbone's own, such as a pooler, may go unused."""
-    base = base_model(model)
-    backbone = getattr(base, "base_model", base)
-    if backbone is base:
-        return []
-    head = output_layer(model)
-    outside = [(name, each) for name, each in base.named_children() if each is not backbone and each is not head]
-    others = {name: each for prefix, part in outside for name, each in part.named_parameters(prefix)}
-    if not others or all(each.requires_grad for each in backbone.parameters()):
-        return []
-    known = {id(each) for part in (backbone, head) if part is not None for each in part.parameters()}
-    others = {name: each for name, each in others.items() if id(each) not in known}
-    if was_loaded(model):
-        return [each for each in others.values() if not _came_from_a_file(each)]
-    names = _published_names(model)  # older releases leave no mark on the weights
-    return [each for name, each in others.items() if names and plain_name(name).replace(".base_layer", "") not in names]
-
-
-def published_vocabulary(model: Any) -> int | None:
-    """How many tokens the model had before a script resized it. A resize leaves the backbone's own count as it was."""
-    config = _published(model, "config.json")
-    if size := (config.get("text_config") or config).get("vocab_size"):
-        return int(size)
-    size = vars(getattr(base_model(model), "base_model", model)).get("vocab_size")
-    return size if isinstance(size, int) else None
-
-
-def stop_tokens(trainer: Trainer, aligned: bool) -> list[int] | None:
-    """Those at which generation stops, if tokens decide that. `train()` has `aligned` them with the tokenizer's."""
-    config = getattr(base_model(trainer.model), "generation_config", None)
-    if config is None or getattr(config, "stop_strings", None):
-        return None
-    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-    coming = None if aligned else getattr(tokenizer, "eos_token_id", None)
-    return list(dict.fromkeys(token_ids(config.eos_token_id) + token_ids(coming)))
-
-
-def published_stops(model: Any) -> list[int]:
-    config = _published(model, "generation_config.json") or _published(model, "config.json")
-    return token_ids(config.get("eos_token_id"))
-
-
-def token_ids(tokens: Any) -> list[int]:
-    """A setting such as `eos_token_id`, which may hold one token, several or none."""
-    return [int(each) for each in (tokens if isinstance(tokens, list | tuple) else [tokens]) if each is not None]
-
-
-def _came_from_a_file(weight: torch.Tensor) -> bool:
-    return bool(getattr(weight, "_is_hf_initialized", False))
-
-
-def _published(model: Any, name: str) -> dict[str, Any]:
-    file = _published_file(model, name)
-    return {} if file is None else dict(json.loads(file.read_bytes()))
-
-
-def _published_names(model: Any) -> set[str]:
-    if (file := _published_file(model, "model.safetensors")) is None:
-        return set(_published(model, "model.safetensors.index.json").get("weight_map", ()))
-    with safe_open(file, framework="pt") as opened:
-        return set(opened.keys())
-
-
-def _published_file(model: Any, name: str) -> Path | None:
-    """One of the files that the model was loaded with, if it is on this disk."""
-    config = getattr(base_model(model), "config", None)
-    with suppress(OSError, ValueError):
-        if origin := getattr(config, "name_or_path", None):
-            file = cached_file(origin, name, revision=getattr(config, "_commit_hash", None), local_files_only=True)
-            return Path(file) if file else None
-    return None
+    for name in built.shapes:
+        # A script may drop a pooler, and a load then makes one up that nothing uses.
+        if weights.keys().isdisjoint(built.ties[name]) and "pooler" not in name:
+            found[name] = "is not in the trained model, and would be random"
+    return found
