@@ -1,4 +1,7 @@
-"""Two moments that several built-in checks wait for, and that fall in different hooks from run to run."""
+"""Base classes that give built-in checks two more hooks, `on_model` and `on_sample`.
+
+Which hook of `Check` is the right time for either differs from run to run.
+"""
 
 from typing import Any
 
@@ -9,10 +12,10 @@ _BATCHES = 4
 
 
 class ModelCheck(Check):
-    """Gets the model as late as its weights are still whole: after the callbacks, unless an engine takes it apart."""
+    """A check that gets the model as late as it is whole: after the callbacks, unless an engine takes it apart."""
 
     def on_model(self, run: Run) -> Findings:
-        """The model is as the script made it."""
+        """Called once, with the model as the script made it."""
 
     def before_wrapping(self, run: Run) -> Findings:
         return self.on_model(run) if run.engine.takes_model_apart else None
@@ -22,18 +25,19 @@ class ModelCheck(Check):
 
 
 class SampleCheck(Check):
-    """Gets some training documents, once: before training if they are stored, or else from the first batches."""
+    """A check that gets some training documents: before training if they are stored, else from the first batches."""
 
     follows_steps = False
     _gathered: list[Document]
     _batches = 0
 
     def on_sample(self, run: Run, documents: list[Document]) -> Findings:
-        """There are none where the trainer has no labels that are tokens."""
+        """Called once. There are no documents where the trainer has no labels that are tokens."""
 
     def before_training(self, run: Run) -> Findings:
         documents = run.once(stored_documents) if learns_tokens(run.trainer) else []
-        self._gathered, self.follows_steps = [], documents is None
+        self._gathered = []
+        self.follows_steps = documents is None
         return None if documents is None else self.on_sample(run, documents)
 
     def on_batch(self, run: Run, batch: Any) -> Findings:
@@ -44,5 +48,7 @@ class SampleCheck(Check):
     def on_end(self, run: Run) -> Findings:
         if not self.follows_steps:
             return None
-        documents, self._gathered, self.follows_steps = self._gathered, [], False
+        documents = self._gathered
+        self._gathered = []
+        self.follows_steps = False
         return self.on_sample(run, documents)

@@ -14,9 +14,12 @@ import torch
 
 from ..incidents import Incident, finding
 from .expectations import Expectations
-from .flaws import out_of_range, range_problem
 from .special_tokens import SpecialTokens
 from .table import IGNORED, Array
+
+_FEWEST_SHIFTED = 4  # labels
+_SHIFTED_SHARE = 0.9
+_FEWEST_WITHOUT_END = 3  # documents
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,14 @@ class BatchRow:
             breaks[1:] |= np.diff(self.mask) != 0
         for start, end in pairwise([0, *np.flatnonzero(breaks), len(self.ids)]):
             if end > start and (self.mask is None or self.mask[start]):
-                # A mask made from the ids hides an EOS that is also the pad token. With a label, it is still learnt.
-                hidden = self.mask is not None and end < len(self.ids) and not self.mask[end] and self.labels[end] >= 0
-                yield self.ids[start : end + hidden], self.labels[start : end + hidden]
+                stop = end + 1 if self._is_hidden_but_learnt(end) else end
+                yield self.ids[start:stop], self.labels[start:stop]
+
+    def _is_hidden_but_learnt(self, place: int) -> bool:
+        """A mask made from the ids hides an EOS that is also the pad token. With a label, it is still learnt."""
+        if self.mask is None or place >= len(self.ids):
+            return False
+        return bool(not self.mask[place] and self.labels[place] >= 0)
 
 
 def rows_of(batch: Any) -> list[BatchRow] | None:
@@ -50,47 +58,57 @@ def rows_of(batch: Any) -> list[BatchRow] | None:
 
     def column(name: str) -> list[Any]:
         value = batch.get(name)
-        plain = isinstance(value, torch.Tensor) and value.shape == ids.shape
-        if not plain or (value.is_floating_point() and name != "attention_mask"):
-            return [None] * len(ids)
+        absent = [None] * len(ids)
+        if not isinstance(value, torch.Tensor) or value.shape != ids.shape:
+            return absent
+        if value.is_floating_point() and name != "attention_mask":
+            return absent
         values = value.detach().cpu().long().numpy()
-        return [None] * len(ids) if name == "attention_mask" and values.min(initial=0) < 0 else list(values)
+        if name == "attention_mask" and values.min(initial=0) < 0:  # an additive mask
+            return absent
+        return list(values)
 
-    rows = list(map(BatchRow, *map(column, ("input_ids", "labels", "attention_mask", "position_ids"))))
+    columns = [column(name) for name in ("input_ids", "labels", "attention_mask", "position_ids")]
+    rows = [
+        BatchRow(ids=tokens, labels=labels, mask=mask, positions=positions)
+        for tokens, labels, mask, positions in zip(*columns, strict=True)
+    ]
     return rows if rows and rows[0].labels is not None else None
 
 
-def malformed_batch(batch: Any, expected: Expectations, *names: str) -> Iterator[Incident]:
-    """For the values of `input_ids` or `labels`, as named, that the model reads and does not have."""
-    for name in names:
-        limit = expected.classes if name == "labels" else expected.vocabulary
-        values = batch.get(name) if isinstance(batch, Mapping) else None
-        if limit is None or not isinstance(values, torch.Tensor) or values.is_floating_point():
-            continue
-        if name == "labels" and expected.causal:
-            values = values[..., :0] if "shift_labels" in batch else values[..., 1:]
-        values = values.cpu().long().numpy().ravel()
-        if len(outside := values[out_of_range(name, values, limit)]):
-            problem, remedy = range_problem(int(outside[0]), limit, name == "labels" and expected.labels_are_classes)
-            message = f"a training batch is malformed: {name} {problem}.\n{remedy}"
-            yield finding("malformed_row", message, severity="warning", column=name, value=int(outside[0]))
-
-
 class BatchEvidence:
-    """What the batches seen so far say. `max_length` is the length at which documents are cut, if known."""
+    """Collects what the first batches show, and gives the verdict on it.
+
+    Attributes:
+        max_length: The length at which documents are cut, if known.
+        rows: How many rows were seen.
+        supervised: How many of their tokens the loss reads.
+    """
 
     def __init__(self, expected: Expectations, tokens: SpecialTokens, max_length: int | None = None) -> None:
-        self.expected, self.tokens, self.max_length = expected, tokens, max_length
-        self.counts: Counter[str] = Counter()
-        self._open_lengths: list[int] = []
+        self.expected = expected
+        self.tokens = tokens
+        self.max_length = max_length
+        self.rows = 0
+        self.supervised = 0
+        self._padding_labels = 0
+        self._documents = 0
+        self._with_double_bos = 0
+        self._shifted: Counter[str] = Counter()  # labels that equal the neighbouring token, by direction
+        self._could_be_shifted: Counter[str] = Counter()
+        self._with_labels = 0  # documents, as are the next two
+        self._with_stop = 0
+        self._with_masked_stop = 0
+        self._lengths_without_stop: list[int] = []
         self._last_tokens: set[int] = set()
         self._longest = 0
 
     def add(self, rows: list[BatchRow]) -> None:
+        """Takes in the rows of one batch."""
         for row in rows:
-            self.counts["rows"] += 1
-            self.counts["supervised"] += int(np.count_nonzero(row.labels[1:] >= 0))
-            self.counts["padding"] += self._supervised_padding(row)
+            self.rows += 1
+            self.supervised += int(np.count_nonzero(row.labels[1:] >= 0))
+            self._padding_labels += self._supervised_padding(row)
             for ids, labels in row.documents():
                 if (ids == self.tokens.pad).all():
                     continue
@@ -99,7 +117,8 @@ class BatchEvidence:
                 self._add_ending(ids, labels)
 
     def _supervised_padding(self, row: BatchRow) -> int:
-        labelled, pad = row.labels != IGNORED, self.tokens.pad
+        pad = self.tokens.pad
+        labelled = row.labels != IGNORED
         labelled[:1] = False
         if row.mask is not None and not row.mask.all():
             hidden = labelled & (row.mask == 0)
@@ -108,52 +127,57 @@ class BatchEvidence:
             return int(np.count_nonzero(hidden & ~ends_text))
         if pad is None:
             return 0
-        run = int(np.cumprod((labelled & (row.ids == pad) & (row.labels == pad))[::-1]).sum())
-        return run if run >= (4 if pad in self.tokens.stops else 2) else 0
+        is_labelled_pad = labelled & (row.ids == pad) & (row.labels == pad)
+        trailing = int(np.cumprod(is_labelled_pad[::-1]).sum())
+        return trailing if trailing >= self.tokens.shortest_padding else 0
 
     def _add_shift(self, ids: Array, labels: Array) -> None:
-        telling = ids[:-1] != ids[1:]
+        differs = ids[:-1] != ids[1:]  # between two equal tokens, a shift would not show
         for direction, label, token in (("left", labels[:-1], ids[1:]), ("right", labels[1:], ids[:-1])):
-            self.counts[f"could be {direction}"] += int(np.count_nonzero(telling & (label >= 0)))
-            self.counts[direction] += int(np.count_nonzero(telling & (label == token)))
+            self._could_be_shifted[direction] += int(np.count_nonzero(differs & (label >= 0)))
+            self._shifted[direction] += int(np.count_nonzero(differs & (label == token)))
 
     def _add_start(self, ids: Array, row: BatchRow) -> None:
         bos = self.tokens.bos
-        self.counts["documents"] += 1
+        self._documents += 1
         could_be_padding = bos == self.tokens.pad and (row.mask is None or row.mask.all()) and row.positions is None
         if len(ids) > 2 and ids[0] == ids[1] == bos and (ids != bos).any() and not could_be_padding:
-            self.counts["double bos"] += 1
+            self._with_double_bos += 1
 
     def _add_ending(self, ids: Array, labels: Array) -> None:
         self._longest = max(self._longest, len(ids))
         (labelled,) = np.nonzero(labels >= 0)
         if not len(labelled):
             return
-        self.counts["endings"] += 1
-        stops, learnt = self.tokens.stops, labels[labelled].tolist()
-        if not stops.isdisjoint(learnt[int(labelled[0] == 0) :]) or not self.tokens.markers.isdisjoint(learnt[1:][-2:]):
-            self.counts["stops"] += 1
-        elif not stops.isdisjoint(ids[max(labelled[-1] - 1, 1) : labelled[-1] + 2].tolist()):
-            self.counts["masked stops"] += 1
+        self._with_labels += 1
+        stops = self.tokens.stops
+        learnt = labels[labelled].tolist()
+        predicted = labels[labelled[labelled > 0]].tolist()
+        around_last_label = ids[max(labelled[-1] - 1, 1) : labelled[-1] + 2].tolist()
+        if not stops.isdisjoint(predicted) or not self.tokens.markers.isdisjoint(learnt[1:][-2:]):
+            self._with_stop += 1
+        elif not stops.isdisjoint(around_last_label):
+            self._with_masked_stop += 1
         elif len(labelled) > 1:
-            self._open_lengths.append(len(ids))
+            self._lengths_without_stop.append(len(ids))
         self._last_tokens.update(learnt[-2:])
 
     def findings(self, shifts_labels: bool = True) -> list[Incident]:
         """The batch faults. `shifts_labels` is false if the batches bring `shift_labels` of their own."""
         found = [self._eos_not_supervised(), self._double_bos()]
         if self.expected.upstream_loss and shifts_labels:
-            padding = self.counts["padding"]
-            found += [padding_supervised(padding, self.counts["supervised"])] if padding else []
+            if self._padding_labels:
+                found.append(padding_supervised(self._padding_labels, self.supervised))
             found.append(self._labels_shifted())
         return [incident for incident in found if incident is not None]
 
     def _eos_not_supervised(self) -> Incident | None:
-        masked, endings = self.counts["masked stops"], self.counts["endings"]
+        masked = self._with_masked_stop
+        endings = self._with_labels
         # A document as long as the longest may be a chunk of a longer text, which rightly has no end.
         limit = min(self._longest, self.max_length or self._longest)
-        absent = sum(length < limit for length in self._open_lengths) if self.tokens.eos is not None else 0
-        if self.counts["stops"] or 2 * (masked + absent) <= endings or (not masked and absent < 3):
+        absent = sum(length < limit for length in self._lengths_without_stop) if self.tokens.eos is not None else 0
+        if self._with_stop or 2 * (masked + absent) <= endings or (not masked and absent < _FEWEST_WITHOUT_END):
             return None
         if not self._last_tokens.isdisjoint(self.tokens.turn_endings()):
             return None
@@ -178,19 +202,21 @@ class BatchEvidence:
     def _labels_shifted(self) -> Incident | None:
         effects = {"left": "learns to predict the token after next", "right": "learns to repeat its input"}
         for direction, effect in effects.items():
-            shifted, telling = self.counts[direction], self.counts[f"could be {direction}"]
-            if shifted >= 4 and shifted > 0.9 * telling:
+            shifted = self._shifted[direction]
+            possible = self._could_be_shifted[direction]
+            if shifted >= _FEWEST_SHIFTED and shifted > _SHIFTED_SHARE * possible:
                 return finding(
                     "labels_shifted",
                     f"the labels in the first batches are the inputs shifted {direction} by one. The loss shifts them "
                     f"itself, so the model {effect}.\nPass labels that line up with input_ids.",
                     direction=direction,
-                    share=shifted / telling,
+                    share=shifted / possible,
                 )
         return None
 
     def _double_bos(self) -> Incident | None:
-        doubled, documents = self.counts["double bos"], self.counts["documents"]
+        doubled = self._with_double_bos
+        documents = self._documents
         # Where one token both starts and ends a text, a chunk may begin with two by chance.
         if not doubled or (self.tokens.bos in self.tokens.stops and (doubled < 2 or 2 * doubled <= documents)):
             return None
@@ -205,6 +231,7 @@ class BatchEvidence:
 
 
 def padding_supervised(padding: int, labels: int) -> Incident:
+    """The finding that `padding` of so many `labels` are on padding."""
     labels = max(labels, padding)
     return finding(
         "padding_supervised",

@@ -1,20 +1,18 @@
-"""Counts of rows, tokens and labels, which add up over blocks and over ranks.
-
-Counts of what is left of preference rows after `max_length`, which add up over blocks and over ranks.
-"""
+"""Counts of rows, tokens and labels, and of what `max_length` leaves of them. They add up over blocks and ranks."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..upstream.trl.preferences import Pairing
-from .documents import Pieces, fingerprints, marked
-from .table import IGNORED, Array, Block, Column, sums
+from .documents import Pieces, fingerprints, marked_pieces
+from .table import IGNORED, Array, Block, Column, span_sums
 
-TOLERATED_LOSS = 0.05
+_MOST_ROWS = 0.99  # messages give this as 99%
+_IDS = {"input_ids": np.dtype(np.int64)}
 _T = TypeVar("_T")
 
 
@@ -28,7 +26,8 @@ class Counts:
         orphaned_tokens: Supervised tokens that a split at the limit parts from their prompt.
         lengths: How many rows have each length.
         classes: How many rows have each class label.
-        idle, long: The rows that have nothing supervised, and those over the limit, as an array for each block.
+        unsupervised_rows: The rows that have nothing supervised, as an array for each block.
+        long_rows: The rows that are over the limit, likewise.
     """
 
     rows: int = 0
@@ -40,28 +39,35 @@ class Counts:
     orphaned_tokens: int = 0
     lengths: Counter[int] = field(default_factory=Counter)
     classes: Counter[int] = field(default_factory=Counter)
-    idle: list[Array] = field(default_factory=list)
-    long: list[Array] = field(default_factory=list)
+    unsupervised_rows: list[Array] = field(default_factory=list)
+    long_rows: list[Array] = field(default_factory=list)
 
     def summary(self) -> dict[str, int]:
+        """The counts that `data_summary` shows."""
         return {name: getattr(self, name) for name in ("rows", "tokens", "supervised_tokens", "eos_tokens")}
 
 
-def length_that_keeps(lengths: Counter[int], share: float) -> int:
-    """The least `max_length` that leaves this share of the rows whole."""
-    kept, rows = 0, lengths.total()
+def length_that_keeps_most(lengths: Counter[int]) -> int:
+    """The least `max_length` that leaves 99% of the rows whole."""
+    needed = _MOST_ROWS * lengths.total()
+    kept = 0
     for length in sorted(lengths):
         kept += lengths[length]
-        if kept >= share * rows:
+        if kept >= needed:
             return length
     return 0
 
 
+def distinct_rows(by_block: list[Array]) -> Array:
+    """The row numbers in these arrays, sorted, and each one once."""
+    return np.unique(np.concatenate([np.empty(0, np.int64), *by_block]))
+
+
 def total(parts: Iterable[_T], kind: Callable[[], _T]) -> _T:
-    """Adds up each field of these dataclasses."""
+    """Adds up part field of these dataclasses."""
     result = kind()
-    for each in parts:
-        for name, value in vars(each).items():
+    for part in parts:
+        for name, value in vars(part).items():
             vars(result)[name] += value
     return result
 
@@ -70,68 +76,94 @@ def supervised(block: Block) -> Array:
     """Whether each token is in the loss, by the labels and loss masks that the block holds."""
     flags = np.ones(len(block.ids.values), bool)
     for name in block.columns.keys() - {"input_ids", "seq_lengths"}:
-        if (values := block.beside(name)) is not None:
+        if (values := block.per_token(name)) is not None:
             flags &= values != (IGNORED if name == "labels" else 0)
     return flags
 
 
 def count_tokens(block: Block, eos_token_id: int | None = None, limit: int | None = None) -> Counts:
-    """The counts of a block that holds the labels and masks that apply, and `seq_lengths` if that does."""
-    ids, flags = block.ids, supervised(block)
-    edges = np.append(0, np.cumsum(marked(block).lengths)) if "seq_lengths" in block.columns else ids.offsets
-    if edges[-1] != len(flags) or (np.diff(edges) < 0).any():
-        edges = ids.offsets
-    labelled, by_document = int(np.count_nonzero(flags)), sums(flags, edges)
-    by_row = by_document if edges is ids.offsets else sums(flags, ids.offsets)
-    long = np.flatnonzero(ids.lengths > limit) if limit else ids.lengths[:0]
-    ahead = np.append(0, np.cumsum(flags)) if len(long) else ids.offsets
-    before_limit = ahead[ids.offsets[long] + (limit or 0)] - ahead[ids.offsets[long]]
+    """Counts a block that holds the labels and masks that apply, and `seq_lengths` if that does."""
+    ids = block.ids
+    in_loss = supervised(block)
+    labelled = int(np.count_nonzero(in_loss))
+    first_tokens = ids.offsets[:-1][ids.lengths > 0]
+    by_row = span_sums(in_loss, ids.offsets)
+    edges = _document_edges(block)
+    by_document = by_row if edges is None else span_sums(in_loss, edges)
+
+    long_rows = np.empty(0, np.int64)
+    orphaned = 0
+    if limit:
+        long_rows = np.flatnonzero(ids.lengths > limit)
+        orphaned = _orphaned_tokens(in_loss, ids.offsets[long_rows], by_row[long_rows], limit)
     return Counts(
         rows=len(ids.lengths),
-        tokens=len(flags),
+        tokens=len(in_loss),
         supervised_tokens=labelled,
         eos_tokens=0 if eos_token_id is None else int(np.count_nonzero(ids.values == eos_token_id)),
-        predicted_tokens=labelled - int(np.count_nonzero(flags[ids.offsets[:-1][ids.lengths > 0]])),
+        predicted_tokens=labelled - int(np.count_nonzero(in_loss[first_tokens])),
         supervised_documents=int(np.count_nonzero(by_document)),
-        orphaned_tokens=int((by_row[long] - before_limit)[before_limit < (limit or 0) - 1].sum()),
+        orphaned_tokens=orphaned,
         lengths=Counter(ids.lengths.tolist()),
-        idle=[block.numbered(np.flatnonzero(by_row == 0))],
-        long=[block.numbered(long)],
+        unsupervised_rows=[block.numbered(np.flatnonzero(by_row == 0))],
+        long_rows=[block.numbered(long_rows)],
     )
+
+
+def _document_edges(block: Block) -> Array | None:
+    """The offsets between packed documents; `None` unless `seq_lengths` is there and fits the tokens."""
+    if "seq_lengths" not in block.columns:
+        return None
+    edges = np.append(0, np.cumsum(marked_pieces(block).lengths))
+    if edges[-1] != len(block.ids.values) or (np.diff(edges) < 0).any():
+        return None
+    return edges
+
+
+def _orphaned_tokens(in_loss: Array, starts: Array, labelled: Array, limit: int) -> int:
+    """The supervised tokens past `limit` in the long rows that begin at `starts`, where those have a prompt."""
+    if not len(starts):
+        return 0
+    running = np.append(0, np.cumsum(in_loss))
+    before_limit = running[starts + limit] - running[starts]
+    has_prompt = before_limit < limit - 1
+    return int((labelled - before_limit)[has_prompt].sum())
 
 
 def count_targets(block: Block, column: str) -> Counts:
-    """The counts for a model that is not causal, whose labels are a sequence of their own or one class a row."""
-    lengths = block.ids.lengths if "input_ids" in block.columns else np.zeros(block.size, np.int64)
-    labels, classes = block.columns.get(column), block.numbers(column)
+    """Counts a block for a model that is not causal, whose labels are a sequence of their own or one class a row."""
+    labels = block.columns.get(column)
+    classes = block.scalars(column)
     if labels is not None:
-        by_row = sums(labels.values != IGNORED, labels.offsets)
+        by_row = span_sums(labels.values != IGNORED, labels.offsets)
+    elif classes is not None:
+        by_row = classes != IGNORED
     else:
-        by_row = np.ones(block.size, bool) if classes is None else classes != IGNORED
-    return Counts(
+        by_row = np.ones(block.size, bool)
+    counts = Counts(
         rows=block.size,
-        tokens=int(lengths.sum()),
         supervised_tokens=int(by_row.sum()),
         predicted_tokens=int(by_row.sum()),
         supervised_documents=int(np.count_nonzero(by_row)),
-        classes=Counter(classes.tolist() if classes is not None and classes.dtype.kind == "i" else ()),
-        idle=[block.numbered(np.flatnonzero(by_row == 0))],
+        unsupervised_rows=[block.numbered(np.flatnonzero(by_row == 0))],
     )
-
-
-_IDS = {"input_ids": np.dtype(np.int64)}
+    if "input_ids" in block.columns:
+        counts.tokens = int(block.ids.lengths.sum())
+    if classes is not None and classes.dtype.kind == "i":
+        counts.classes = Counter(classes.tolist())
+    return counts
 
 
 @dataclass
 class PairCounts:
-    """The lists hold row numbers, an array for each block.
+    """The counts of one dataset of preferences. The lists hold row numbers, an array for each block.
 
     Attributes:
         supervised: Tokens of the answers; `kept` are those that reach the loss.
         lengths: How many rows need each `max_length` to stay whole.
-        lost: Rows of which no answer token is left.
-        cut: Rows that have lost a part of an answer.
-        beheaded: Rows that have lost a part of the prompt.
+        answer_lost: Rows of which no answer token is left.
+        answer_cut: Rows that have lost a part of an answer.
+        prompt_cut: Rows that have lost a part of the prompt.
         capped: Rows that were cut while they were tokenized, by the argument that did it.
         identical: Rows whose two answers are the same, as far as they are left.
     """
@@ -142,24 +174,26 @@ class PairCounts:
     kept_tokens: int = 0
     kept: int = 0
     lengths: Counter[int] = field(default_factory=Counter)
-    lost: list[Array] = field(default_factory=list)
-    cut: list[Array] = field(default_factory=list)
-    beheaded: list[Array] = field(default_factory=list)
+    answer_lost: list[Array] = field(default_factory=list)
+    answer_cut: list[Array] = field(default_factory=list)
+    prompt_cut: list[Array] = field(default_factory=list)
     capped: list[tuple[str, Array]] = field(default_factory=list)
     identical: list[Array] = field(default_factory=list)
 
 
 def count_pairs(block: Block, pairing: Pairing) -> PairCounts:
+    """Counts a block of preference rows, as they are before `max_length` is applied."""
     answers = [block.columns[name] for name in pairing.answers]
-    whole = np.stack([each.lengths for each in answers])
+    whole = np.stack([answer.lengths for answer in answers])  # a line for each answer, a column for each row
     prompt = block.columns[pairing.prompt].lengths if pairing.prompt else np.zeros(block.size, np.int64)
     needed = prompt + whole.max(0)
-    limit, kept_prompt = pairing.limit or int(needed.max()), prompt + 0 * whole
+    limit = pairing.limit or int(needed.max())
+    kept_prompt = np.broadcast_to(prompt, whole.shape)
     if pairing.kept:
         labels = block.columns[pairing.kept]
-        kept = np.minimum(whole, sums(labels.values != IGNORED, labels.offsets))
+        kept = np.minimum(whole, span_sums(labels.values != IGNORED, labels.offsets))
     elif pairing.drops:
-        kept = whole * (needed <= limit)
+        kept = np.where(needed <= limit, whole, 0)
     elif pairing.keeps_end:
         kept = np.minimum(whole, limit)
         kept_prompt = np.minimum(prompt, limit - kept)
@@ -167,33 +201,38 @@ def count_pairs(block: Block, pairing: Pairing) -> PairCounts:
         kept = np.clip(limit - prompt, 0, whole)
     is_lost = (kept == 0).all(0) & (whole > 0).any(0)
 
-    def rows(flags: Array) -> Array:
+    def rows(flags: Any) -> Array:
         return block.numbered(np.flatnonzero(flags))
 
-    def at_limit(name: str, length: int) -> Array:
-        return np.isin(block.columns[name].lengths, (length, length + 1))  # a start token may be added after the cut
-
-    return PairCounts(
+    counts = PairCounts(
         rows=block.size,
         tokens=int((prompt + whole).sum()),
         supervised=int(whole.sum()),
-        kept_tokens=int(((kept_prompt + kept) * ~is_lost).sum()),
+        kept_tokens=int((kept_prompt + kept)[:, ~is_lost].sum()),
         kept=int(kept.sum()),
         lengths=Counter(needed.tolist()),
-        lost=[rows(is_lost)],
-        cut=[rows((kept < whole).any(0) & ~is_lost)],
-        beheaded=[rows((kept_prompt < prompt).any(0))],
-        capped=[(argument, rows(at_limit(name, at))) for (argument, name), at in pairing.earlier_limits.items()],
-        identical=[block.numbered(_identical(answers, kept, ~is_lost, pairing.keeps_end))] if answers[1:] else [],
+        answer_lost=[rows(is_lost)],
+        answer_cut=[rows((kept < whole).any(0) & ~is_lost)],
+        prompt_cut=[rows((kept_prompt < prompt).any(0))],
     )
+    for (argument, name), length in pairing.earlier_limits.items():
+        at_limit = np.isin(block.columns[name].lengths, (length, length + 1))  # a start token may follow the cut
+        counts.capped.append((argument, rows(at_limit)))
+    if len(answers) > 1:
+        counts.identical.append(block.numbered(_identical(answers, kept, ~is_lost, pairing.keeps_end)))
+    return counts
 
 
 def _identical(answers: list[Column], kept: Array, among: Array, keeps_end: bool) -> Array:
+    """The rows, `among` these, in which the tokens that are `kept` of the two answers are the same."""
     rows = np.flatnonzero(among & (kept[0] == kept[1]))
-    starts = [(each.lengths[rows] - kept[0][rows]) * keeps_end for each in answers]
-    chosen, rejected = (
-        fingerprints(Block(0, {"input_ids": each}), Pieces(rows, start, start + kept[0][rows]), _IDS)
-        for each, start in zip(answers, starts, strict=True)
-    )
-    same: Array = rows[chosen == rejected]
+    lengths = kept[0][rows]
+
+    def prints(answer: Column) -> Array:
+        starts = answer.lengths[rows] - lengths if keeps_end else np.zeros_like(lengths)
+        pieces = Pieces(rows=rows, starts=starts, ends=starts + lengths)
+        return fingerprints(Block(first=0, columns={"input_ids": answer}), pieces, _IDS)
+
+    chosen, rejected = answers
+    same: Array = rows[prints(chosen) == prints(rejected)]
     return same

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from .table import IGNORED, MASKS, Array, Block, Table, sums
+from .table import IGNORED, MASKS, Array, Block, Table, span_sums
 
 BOUNDARIES = ("seq_lengths", "position_ids", "attention_mask")
-Content = Mapping[str, np.dtype[Any]]
+Content = Mapping[str, np.dtype[Any]]  # the columns that a fingerprint covers, with the dtype that each is read as
 
 
 class Pieces(NamedTuple):
-    """Piece `i` is the tokens from `starts[i]` to `ends[i]` of the block's row `rows[i]`."""
+    """Spans of tokens: piece `i` goes from `starts[i]` to `ends[i]` in the block's row `rows[i]`."""
 
     rows: Array
     starts: Array
@@ -30,7 +30,8 @@ class Pieces(NamedTuple):
         return np.subtract(self.ends, self.starts)
 
     def where(self, keep: Array) -> Pieces:
-        return Pieces(self.rows[keep], self.starts[keep], self.ends[keep])
+        """The pieces that these flags or indices pick."""
+        return Pieces(rows=self.rows[keep], starts=self.starts[keep], ends=self.ends[keep])
 
 
 def shared_content(source: Table, packed: Table) -> Content:
@@ -49,38 +50,41 @@ def fingerprints(block: Block, pieces: Pieces, content: Content, first_label: bo
     digests = flaws.tolist()
     for name, dtype in content.items():
         column = block.columns[name]
-        low, high = column.offsets[pieces.rows], column.offsets[pieces.rows + 1]
-        starts = np.clip(low + pieces.starts + (name == "labels" and not first_label), low, high).tolist()
+        low = column.offsets[pieces.rows]
+        high = column.offsets[pieces.rows + 1]
+        skipped = 1 if name == "labels" and not first_label else 0
+        starts = np.clip(low + pieces.starts + skipped, low, high).tolist()
         ends = np.clip(low + pieces.ends, low, high).tolist()
         view = column.values.astype(dtype, copy=False).data
-        digests = [xxh3_64_intdigest(view[a:b], seed) for a, b, seed in zip(starts, ends, digests, strict=True)]
+        spans = zip(starts, ends, digests, strict=True)
+        digests = [xxh3_64_intdigest(view[start:end], seed) for start, end, seed in spans]
     return np.array(digests, np.uint64)
 
 
-def declared(block: Block, strategy: str | None, max_length: int) -> Pieces:
+def declared_pieces(block: Block, strategy: str | None, max_length: int) -> Pieces:
     """What a packer that follows `strategy` must make of the source rows in `block`."""
     lengths = block.ids.lengths
     rows = np.flatnonzero(lengths)
     if strategy == "bfd_split":
-        counts = -(-lengths[rows] // max_length)
+        counts = (lengths[rows] + max_length - 1) // max_length
         starts = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * max_length
         rows = np.repeat(rows, counts)
-        return Pieces(rows, starts, np.minimum(starts + max_length, lengths[rows]))
+        return Pieces(rows=rows, starts=starts, ends=np.minimum(starts + max_length, lengths[rows]))
     ends = np.minimum(lengths[rows], max_length) if strategy == "bfd" else lengths[rows]
-    return Pieces(rows, np.zeros_like(rows), ends)
+    return Pieces(rows=rows, starts=np.zeros_like(rows), ends=ends)
 
 
-def marked(block: Block) -> Pieces:
+def marked_pieces(block: Block) -> Pieces:
     """The pieces that the boundary columns mark, without those that the attention mask hides."""
     if "seq_lengths" in block.columns:
         return _by_lengths(block)
     breaks = np.zeros(len(block.ids.values), bool)
-    if (positions := block.beside("position_ids")) is not None:
+    if (positions := block.per_token("position_ids")) is not None:
         breaks[1:] = np.diff(positions) != 1
     return _by_breaks(block, breaks)
 
 
-def ending_at(block: Block, token: int) -> Pieces:
+def pieces_ending_at(block: Block, token: int) -> Pieces:
     """The pieces that end with `token` or with their row."""
     breaks = np.zeros(len(block.ids.values), bool)
     breaks[1:] = block.ids.values[:-1] == token
@@ -88,33 +92,43 @@ def ending_at(block: Block, token: int) -> Pieces:
 
 
 def _by_lengths(block: Block) -> Pieces:
-    sizes, tokens = block.columns["seq_lengths"], block.ids.lengths
+    """The pieces of `seq_lengths`, followed by the tails of the rows that it does not cover."""
+    sizes = block.columns["seq_lengths"]
+    tokens = block.ids.lengths
     rows = np.repeat(np.arange(len(tokens)), sizes.lengths)
-    totals = sums(sizes.values, sizes.offsets)
+    totals = span_sums(sizes.values, sizes.offsets)
     ends = np.cumsum(sizes.values, dtype=np.int64) - (np.cumsum(totals) - totals)[rows]
     tails = np.flatnonzero(totals < tokens)
-    pieces = Pieces(np.r_[rows, tails], np.r_[ends - sizes.values, totals[tails]], np.r_[ends, tokens[tails]])
+    pieces = Pieces(
+        rows=np.r_[rows, tails],
+        starts=np.r_[ends - sizes.values, totals[tails]],
+        ends=np.r_[ends, tokens[tails]],
+    )
     return pieces.where(pieces.lengths != 0)
 
 
 def _by_breaks(block: Block, breaks: Array) -> Pieces:
-    ids, mask = block.ids, block.beside("attention_mask")
+    """The pieces that begin at `breaks`, at a new row, or where the attention mask changes."""
+    ids = block.ids
+    mask = block.per_token("attention_mask")
     if mask is not None:
         breaks[1:] |= mask[1:] != mask[:-1]
     breaks[ids.offsets[:-1][ids.lengths > 0]] = True
     edges = np.append(np.flatnonzero(breaks), len(breaks))
     rows = ids.row_of(edges[:-1])
-    pieces = Pieces(rows, edges[:-1] - ids.offsets[rows], edges[1:] - ids.offsets[rows])
+    pieces = Pieces(rows=rows, starts=edges[:-1] - ids.offsets[rows], ends=edges[1:] - ids.offsets[rows])
     return pieces if mask is None else pieces.where(mask[edges[:-1]] != 0)
 
 
-def padding_from(block: Block, pad_token_id: int | None, rectangular: bool) -> Array:
+def padding_starts(block: Block, pad_token_id: int | None, rectangular: bool) -> Array:
     """For each row, where the trailing tokens begin that could be padding.
 
     With no `pad_token_id`, that is a run of one token which has no label or, where there are no labels, which
     stands in rows that are `rectangular`, as padded rows are.
     """
-    ids, labels, mask = block.ids, block.beside("labels"), block.beside("attention_mask")
+    ids = block.ids
+    labels = block.per_token("labels")
+    mask = block.per_token("attention_mask")
     filled = ids.lengths > 0
     if pad_token_id is not None:
         padding = ids.values == pad_token_id
@@ -134,12 +148,14 @@ def packed_rows(block: Block) -> Array:
     if "seq_lengths" in block.columns:
         return np.flatnonzero(block.columns["seq_lengths"].lengths > 1)
     ids = block.ids
-    later = np.zeros(len(ids.values), bool)
-    if (mask := block.beside("attention_mask")) is not None:
-        later |= mask > 1
-    if (positions := block.beside("position_ids")) is not None:
+    in_later_document = np.zeros(len(ids.values), bool)
+    if (mask := block.per_token("attention_mask")) is not None:
+        in_later_document |= mask > 1
+    if (positions := block.per_token("position_ids")) is not None:
         # Padding may restart at 0 too, but it is masked, or repeats one token.
         restarts = (positions[1:-1] == 0) & (positions[:-2] > 0) & (positions[2:] == 1)
         restarts &= (ids.values[1:-1] != ids.values[2:]) & (ids.positions()[1:-1] > 0)
-        later[1:-1] |= restarts if mask is None else restarts & (mask[1:-1] != 0) & (mask[:-2] != 0)
-    return np.flatnonzero(sums(later, ids.offsets))
+        if mask is not None:
+            restarts &= (mask[1:-1] != 0) & (mask[:-2] != 0)
+        in_later_document[1:-1] |= restarts
+    return np.flatnonzero(span_sums(in_later_document, ids.offsets))

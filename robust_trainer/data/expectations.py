@@ -1,7 +1,7 @@
 """What a trainer's model, collator and loss imply about its data. The checks assume nothing else."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset
@@ -13,6 +13,7 @@ from ..upstream.transformers import collation, language_model
 from ..upstream.transformers.collation import Collation, Cut
 from ..upstream.trl.preparing import Preparation
 from ..upstream.versions import EVALUATES_LAST_STEP
+from .table import Table
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,19 @@ class Expectations:
 
     @property
     def labels_are_classes(self) -> bool:
+        """Whether the model is a classifier, of rows or of tokens."""
         return self.target in ("class", "class of each token")
 
     @property
     def cut(self) -> Cut | None:
+        """The part of a row that the collator keeps; `None` unless it is known to truncate."""
         return self.collation.cut if self.collation else None
 
-    def reaching(self, dataset: Any) -> frozenset[str]:
+    def model_columns(self, dataset: Any) -> frozenset[str]:
         """The columns of `dataset` that the model will see, if it has them."""
-        names = frozenset() if self.collation is None else self.collation.reads
+        if self.collation is None:
+            return frozenset()
+        names = self.collation.reads
         if isinstance(dataset, Dataset) and not dataset.format["output_all_columns"]:
             names &= frozenset(dataset.format["columns"])
         passed_on = self.kept is None or "shift_labels" in self.kept
@@ -64,14 +69,19 @@ class Expectations:
 
 
 def expectations(trainer: Trainer) -> Expectations:
+    """Reads the facts off the trainer as it is now."""
     model = trainer.model
-    target, text_only = language_model.target(model), language_model.is_text_only(model)
-    upstream_forward, named = language_model.has_upstream_forward(model), collation.named_columns(trainer)
+    target = language_model.target(model)
+    text_only = language_model.is_text_only(model)
+    upstream_forward = language_model.has_upstream_forward(model)
+    named = collation.named_columns(trainer)
     upstream_loss = upstream_forward and collation.has_upstream_loss(trainer) and not language_model.has_own_loss(model)
     if not upstream_loss or target is None or (target == "next token" and not text_only):
         classes = None
+    elif "class" in target:
+        classes = language_model.label_count(model)
     else:
-        classes = language_model.label_count(model) if "class" in target else language_model.classes(model)
+        classes = language_model.classes(model)
     return Expectations(
         target=target,
         vocabulary=language_model.vocabulary(model) if text_only and upstream_forward else None,
@@ -85,6 +95,7 @@ def expectations(trainer: Trainer) -> Expectations:
 
 
 def is_stream(dataset: Any) -> bool:
+    """Whether the rows can only be read in order, and perhaps only once."""
     return isinstance(dataset, IterableDataset) or (dataset is not None and not hasattr(dataset, "__getitem__"))
 
 
@@ -93,35 +104,53 @@ def is_stored(dataset: Any) -> bool:
     return type(dataset) in (list, tuple) or (isinstance(dataset, Dataset) and not collation.is_transformed(dataset))
 
 
+def token_table(dataset: Any) -> Table | None:
+    """The table of a dataset that has `input_ids` stored; `None` for any other."""
+    if not is_stored(dataset):
+        return None
+    table = Table(dataset)
+    return table if "input_ids" in table.types else None
+
+
 def evaluation_name(key: str | None) -> str:
+    """What messages call the evaluation set with this key; `None` is for a lone one."""
     return "the evaluation set" if key is None else f"the evaluation set {key!r}"
 
 
 def datasets_of(trainer: Trainer) -> dict[str, Any]:
     """The trainer's datasets, by the names that messages give them."""
-    others = trainer.eval_dataset
-    keyed = {str(key): each for key, each in others.items()} if isinstance(others, Mapping) else {None: others}
-    named = {TRAINING_SET: trainer.train_dataset} | {evaluation_name(key): each for key, each in keyed.items()}
+    named = {TRAINING_SET: trainer.train_dataset}
+    if isinstance(trainer.eval_dataset, Mapping):
+        named |= {evaluation_name(str(key)): dataset for key, dataset in trainer.eval_dataset.items()}
+    else:
+        named[evaluation_name(None)] = trainer.eval_dataset
     return {name: dataset for name, dataset in named.items() if dataset is not None}
 
 
 def preparations_of(trainer: Trainer, records: Sequence[Preparation]) -> dict[str, Preparation]:
     """The records by dataset name. Upstream prepares the training set first, and calls a lone evaluation set "eval"."""
-    names, named = datasets_of(trainer), {}
+    names = datasets_of(trainer)
+    named = {}
     for number, record in enumerate(records):
-        name = evaluation_name(record.key if evaluation_name(record.key) in names else None)
-        named[TRAINING_SET if (number, record.key) == (0, "train") else name] = record
+        if number == 0 and record.key == "train":
+            named[TRAINING_SET] = record
+        elif evaluation_name(record.key) in names:
+            named[evaluation_name(record.key)] = record
+        else:
+            named[evaluation_name(None)] = record
     return named
 
 
 def is_used(trainer: Trainer, name: str) -> bool:
-    """False for an evaluation set that `train()` is not set to run."""
+    """Whether `train()` is set to read the dataset of this name."""
     args = trainer.args
     is_short = args.eval_strategy == "steps" and 0 < args.max_steps < (args.eval_steps or 0)
-    out_of_reach = is_short and not EVALUATES_LAST_STEP
-    return name == TRAINING_SET or args.eval_on_start or (args.eval_strategy != "no" and not out_of_reach)
+    ends_too_early = is_short and not EVALUATES_LAST_STEP
+    return name == TRAINING_SET or args.eval_on_start or (args.eval_strategy != "no" and not ends_too_early)
 
 
-def if_used(trainer: Trainer, name: str, findings: Iterable[Incident]) -> list[Incident]:
+def as_info_if_unused(trainer: Trainer, name: str, findings: Iterable[Incident]) -> list[Incident]:
     """The findings about a dataset, as mere notes if it is not used."""
-    return [each if is_used(trainer, name) else replace(each, severity="info") for each in findings]
+    if is_used(trainer, name):
+        return list(findings)
+    return [found.with_severity("info") for found in findings]

@@ -1,23 +1,31 @@
-"""Finds rows that the model cannot train on as they are stored, a block at a time."""
+"""Finds rows that the model cannot train on as they are stored, a block at a time, and builds `malformed_row`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ..incidents import Incident, finding
 from . import origins
-from .documents import marked
+from .documents import marked_pieces
 from .expectations import Expectations
-from .table import IGNORED, MASKS, PER_TOKEN, Array, Block, Column, sums
+from .table import IGNORED, MASKS, PER_TOKEN, Array, Block, Column, span_sums
 
 _ALIGN = "Give it one value for each token."
 _CUT = "If max_length cut a row that was packed already, raise it or set it to None."
 
 
 class Flaw(NamedTuple):
-    """One kind of fault in one column: the rows that have it, and the problem of the first."""
+    """One kind of fault in one column.
+
+    Attributes:
+        rows: The rows that have it.
+        problem: What is wrong with the first of them, as a phrase that follows the column's name.
+        provable: Whether such a row is certain to break the run. If not, it draws only a warning.
+        values: Those that are out of range.
+    """
 
     column: str
     kind: str
@@ -25,42 +33,49 @@ class Flaw(NamedTuple):
     problem: str
     remedy: str
     provable: bool = True
-    values: Array | None = None  # those that are out of range
+    values: Array | None = None
 
 
 @dataclass(frozen=True)
 class RowRules:
-    """What the rows of one dataset are held to. `reaching` names the columns that the model sees."""
+    """What the rows of one dataset are held to. `model_columns` names the columns that the model sees."""
 
     expected: Expectations
-    reaching: frozenset[str]
+    model_columns: frozenset[str]
 
     @property
     def columns(self) -> frozenset[str]:
-        # Boundaries that the collator drops are still a claim about the row.
-        return self.reaching | {"seq_lengths", "position_ids"} if self.expected.causal else self.reaching
+        """The columns to read. Boundaries that the collator drops are still a claim about the row."""
+        return self.model_columns | {"seq_lengths", "position_ids"} if self.expected.causal else self.model_columns
 
     def flaws(self, block: Block) -> Iterator[Flaw]:
+        """The flaws in a block, with the numbers that its rows have in their dataset."""
         for flaw in (*self._shapes(block), *self._ranges(block), *self._boundaries(block)):
-            provable = flaw.provable and self.expected.certain and flaw.column in self.reaching & self.expected.named
+            provable = (
+                flaw.provable and self.expected.certain and flaw.column in self.model_columns & self.expected.named
+            )
             yield flaw._replace(rows=block.numbered(flaw.rows), provable=provable)
 
     def _shapes(self, block: Block) -> Iterator[Flaw]:
-        tokens, labels_are_tokens = block.ids.lengths, self.expected.causal and self.expected.upstream_loss
+        tokens = block.ids.lengths
+        labels_are_tokens = self.expected.causal and self.expected.upstream_loss
         for name, column in block.columns.items():
-            if name not in self.reaching or (name == "labels" and not labels_are_tokens):
+            if name not in self.model_columns or (name == "labels" and not labels_are_tokens):
                 continue
-            if len(column.holes):
-                yield _flaw(name, "none", column.holes, "is None, or holds None", "Fill it in, or filter the row out.")
+            if len(column.null_rows):
+                yield _flaw(
+                    name, "none", column.null_rows, "is None, or holds None", "Fill it in, or filter the row out."
+                )
             elif name in PER_TOKEN and len(rows := np.flatnonzero(column.lengths != tokens)):
                 problem = f"has {column.lengths[rows[0]]} values for {tokens[rows[0]]} tokens"
                 yield _flaw(name, "length", rows, problem, _ALIGN)
 
     def _ranges(self, block: Block) -> Iterator[Flaw]:
-        expected, labels = self.expected, block.columns.get("labels")
+        expected = self.expected
+        labels = block.columns.get("labels")
         if flaw := outside_the_vocabulary("input_ids", block.ids, expected.vocabulary):
             yield flaw
-        if labels is None or expected.classes is None or expected.target == "class" or len(labels.holes):
+        if labels is None or expected.classes is None or expected.target == "class" or len(labels.null_rows):
             return
         outside = out_of_range("labels", labels.values, expected.classes)
         if len(outside) and expected.causal:
@@ -72,67 +87,89 @@ class RowRules:
         """Which labels the loss reads: not the first of a row or a packed document, nor those under a mask."""
         read = np.ones(len(labels.values) + 1, bool)
         read[labels.offsets] = False
-        if block.beside("labels") is not None:
-            for name in self.reaching & set(MASKS):
-                if (mask := block.beside(name)) is not None:
+        if block.per_token("labels") is not None:
+            for name in self.model_columns & set(MASKS):
+                if (mask := block.per_token(name)) is not None:
                     read[:-1] &= mask != 0
-            if "seq_lengths" in self.reaching & block.columns.keys():
-                read[np.cumsum(marked(block).lengths).clip(0, len(labels.values))] = False
+            if "seq_lengths" in self.model_columns & block.columns.keys():
+                read[np.cumsum(marked_pieces(block).lengths).clip(0, len(labels.values))] = False
         return read
 
     def _boundaries(self, block: Block) -> Iterator[Flaw]:
         if not self.expected.causal:
             return
-        tokens, sizes = block.ids.lengths, block.columns.get("seq_lengths")
-        if sizes is not None and len(sizes.holes):
-            return
+        sizes = block.columns.get("seq_lengths")
         if sizes is None:
-            yield from self._steps(block)
-        elif len(bad := np.flatnonzero(sizes.values <= 0)):
-            problem = f"holds {sizes.values[bad[0]]}, but each length must be 1 or more"
-            yield _flaw("seq_lengths", "sign", sizes.row_of(bad), problem, "Drop empty documents before packing.")
-        elif len(rows := np.flatnonzero((totals := sums(sizes.values, sizes.offsets)) != tokens)):
-            problem = f"adds up to {totals[rows[0]]}, but the row has {tokens[rows[0]]} tokens"
-            remedy = _CUT if totals[rows[0]] > tokens[rows[0]] else "It must cover the row, padding included."
-            yield _flaw("seq_lengths", "sum", rows, problem, remedy)
-        elif (positions := block.beside("position_ids")) is not None:
-            lengths = marked(block).lengths
-            counted = np.arange(len(positions)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-            if len(bad := np.flatnonzero((positions != counted) & _attended(block))):
-                problem = f"holds {positions[bad[0]]} where seq_lengths implies {counted[bad[0]]}"
-                remedy = "Count from 0 within each document of seq_lengths."
-                yield _flaw("position_ids", "disagree", block.ids.row_of(bad), problem, remedy)
-        elif "position_ids" in block.columns and "position_ids" not in self.reaching:
-            rows = np.flatnonzero(block.columns["position_ids"].lengths != tokens)
-            yield _flaw("position_ids", "length", rows, "is not as long as the row", _ALIGN)
+            flaw = self._flaw_of_positions(block)
+        elif len(sizes.null_rows):
+            return
+        else:
+            flaw = _flaw_of_lengths(block, sizes) or self._positions_against_lengths(block)
+        if flaw:
+            yield flaw
 
-    def _steps(self, block: Block) -> Iterator[Flaw]:
+    def _positions_against_lengths(self, block: Block) -> Flaw | None:
+        positions = block.per_token("position_ids")
+        if positions is None:
+            if "position_ids" not in block.columns or "position_ids" in self.model_columns:  # then `_shapes` reports it
+                return None
+            rows = np.flatnonzero(block.columns["position_ids"].lengths != block.ids.lengths)
+            return _flaw("position_ids", "length", rows, "is not as long as the row", _ALIGN)
+        lengths = marked_pieces(block).lengths
+        implied = np.arange(len(positions)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        bad = np.flatnonzero((positions != implied) & _attended(block))
+        if not len(bad):
+            return None
+        problem = f"holds {positions[bad[0]]} where seq_lengths implies {implied[bad[0]]}"
+        remedy = "Count from 0 within each document of seq_lengths."
+        return _flaw("position_ids", "disagree", block.ids.row_of(bad), problem, remedy)
+
+    def _flaw_of_positions(self, block: Block) -> Flaw | None:
         """Positions may skip ahead, as long-context recipes make them. A step back must begin a document."""
-        positions = block.beside("position_ids")
-        if positions is None or "position_ids" not in self.reaching or not len(positions):
-            return
-        ids, attended = block.ids, _attended(block)
-        if len(bad := np.flatnonzero((positions < 0) & attended)):
+        positions = block.per_token("position_ids")
+        if positions is None or "position_ids" not in self.model_columns or not len(positions):
+            return None
+        ids = block.ids
+        attended = _attended(block)
+        bad = np.flatnonzero((positions < 0) & attended)
+        if len(bad):
             remedy = "Count from 0 within each document."
-            yield _flaw("position_ids", "sign", ids.row_of(bad), f"holds {positions[bad[0]]}", remedy)
-            return
+            return _flaw("position_ids", "sign", ids.row_of(bad), f"holds {positions[bad[0]]}", remedy)
+
         back = 1 + np.flatnonzero((np.diff(positions) <= 0) & (positions[1:] != 0) & attended[1:] & attended[:-1])
-        firsts = ids.offsets[ids.row_of(back)]
-        if (labels := block.beside("labels")) is not None:
-            back, firsts = back[labels[back] != IGNORED], firsts[labels[back] != IGNORED]
-        if len(bad := back[(back != firsts) & (positions[back] != positions[firsts])]):
-            problem = f"goes from {positions[bad[0] - 1]} to {positions[bad[0]]}"
-            remedy = "Count up within a document, and restart at 0 with the next."
-            yield _flaw("position_ids", "step", ids.row_of(bad), problem, remedy)._replace(provable=False)
+        if (labels := block.per_token("labels")) is not None:
+            back = back[labels[back] != IGNORED]
+        row_starts = ids.offsets[ids.row_of(back)]
+        bad = back[(back != row_starts) & (positions[back] != positions[row_starts])]
+        if not len(bad):
+            return None
+        problem = f"goes from {positions[bad[0] - 1]} to {positions[bad[0]]}"
+        remedy = "Count up within a document, and restart at 0 with the next."
+        return _flaw("position_ids", "step", ids.row_of(bad), problem, remedy)._replace(provable=False)
+
+
+def _flaw_of_lengths(block: Block, sizes: Column) -> Flaw | None:
+    bad = np.flatnonzero(sizes.values <= 0)
+    if len(bad):
+        problem = f"holds {sizes.values[bad[0]]}, but each length must be 1 or more"
+        return _flaw("seq_lengths", "sign", sizes.row_of(bad), problem, "Drop empty documents before packing.")
+    tokens = block.ids.lengths
+    totals = span_sums(sizes.values, sizes.offsets)
+    rows = np.flatnonzero(totals != tokens)
+    if not len(rows):
+        return None
+    problem = f"adds up to {totals[rows[0]]}, but the row has {tokens[rows[0]]} tokens"
+    remedy = _CUT if totals[rows[0]] > tokens[rows[0]] else "It must cover the row, padding included."
+    return _flaw("seq_lengths", "sum", rows, problem, remedy)
 
 
 def _attended(block: Block) -> Array:
-    mask = block.beside("attention_mask")
+    mask = block.per_token("attention_mask")
     return np.ones(len(block.ids.values), bool) if mask is None else np.not_equal(mask, 0)
 
 
 def _flaw(column: str, kind: str, rows: Array, problem: str, remedy: str) -> Flaw:
-    return Flaw(column, kind, np.unique(rows), problem, remedy)
+    return Flaw(column=column, kind=kind, rows=np.unique(rows), problem=problem, remedy=remedy)
 
 
 def _range_flaw(name: str, column: Column, outside: Array, limit: int, is_class: bool = False) -> Flaw:
@@ -160,9 +197,11 @@ def range_problem(value: int, limit: int, is_class: bool = False) -> tuple[str, 
 
 
 def outside_the_vocabulary(name: str, column: Column, limit: int | None) -> Flaw | None:
-    if limit is None or len(column.holes) or not len(outside := out_of_range(name, column.values, limit)):
+    """The flaw of a column of token ids that a model with `limit` tokens does not all have."""
+    if limit is None or len(column.null_rows):
         return None
-    return _range_flaw(name, column, outside, limit)
+    outside = out_of_range(name, column.values, limit)
+    return _range_flaw(name, column, outside, limit) if len(outside) else None
 
 
 def merged(flaws: Iterable[Flaw]) -> list[Flaw]:
@@ -170,17 +209,20 @@ def merged(flaws: Iterable[Flaw]) -> list[Flaw]:
     kinds: dict[tuple[str, str], list[Flaw]] = {}
     for flaw in flaws:
         kinds.setdefault((flaw.column, flaw.kind), []).append(flaw)
-    return [
-        same[0]._replace(
-            rows=np.concatenate([each.rows for each in same]),
-            values=None if same[0].values is None else np.concatenate([each.values for each in same]),
-        )
-        for same in kinds.values()
-    ]
+    result = []
+    for same in kinds.values():
+        joined = same[0]._replace(rows=np.concatenate([flaw.rows for flaw in same]))
+        if joined.values is not None:
+            joined = joined._replace(values=np.concatenate([flaw.values for flaw in same]))
+        result.append(joined)
+    return result
 
 
 def malformed_row(flaw: Flaw, name: str, indices: Array | None, why_unknown: str = origins.LOST) -> Incident:
-    """`indices` are the user's for the rows of `flaw`. Without them, the rows are numbered as the trainer has them."""
+    """The finding for a flaw of the dataset of this name.
+
+    `indices` are the user's for the rows of `flaw`. Without them, the rows are numbered as the trainer has them.
+    """
     row = int((flaw.rows if indices is None else indices)[0])
     others = f" {len(flaw.rows):,} rows have this fault." if len(flaw.rows) > 1 else ""
     found = finding(
@@ -192,3 +234,25 @@ def malformed_row(flaw: Flaw, name: str, indices: Array | None, why_unknown: str
         rows=len(flaw.rows),
     )
     return origins.with_rows(found, name, indices, f"{why_unknown}; that number counts the prepared rows")
+
+
+def malformed_batch(batch: Any, expected: Expectations, *names: str) -> Iterator[Incident]:
+    """The findings for values of a batch's `input_ids` or `labels`, as named, that the model reads and lacks."""
+    if not isinstance(batch, Mapping):
+        return
+    for name in names:
+        limit = expected.classes if name == "labels" else expected.vocabulary
+        tensor = batch.get(name)
+        if limit is None or not isinstance(tensor, torch.Tensor) or tensor.is_floating_point():
+            continue
+        if name == "labels" and expected.causal:
+            if "shift_labels" in batch:  # the loss takes those instead
+                continue
+            tensor = tensor[..., 1:]
+        values = tensor.cpu().long().numpy().ravel()
+        outside = values[out_of_range(name, values, limit)]
+        if len(outside):
+            value = int(outside[0])
+            problem, remedy = range_problem(value, limit, is_class=name == "labels" and expected.labels_are_classes)
+            message = f"a training batch is malformed: {name} {problem}.\n{remedy}"
+            yield finding("malformed_row", message, severity="warning", column=name, value=value)

@@ -13,6 +13,7 @@ from .table import Table
 
 STRATEGIES = ("bfd", "bfd_split", "wrapped")
 CHECK = "The packing audit"
+_TOKENS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,14 @@ class PackingAudit:
     incidents: list[Incident]
 
     def __str__(self) -> str:
-        corrupt = any(incident.is_a("packing_corrupt") for incident in self.incidents)
+        if self.ok:
+            verdict = "conserved"
+        elif any(incident.is_a("packing_corrupt") for incident in self.incidents):
+            verdict = "CORRUPT"
+        else:
+            verdict = "not proved"
         counts = ("tokens_in", "tokens_out", "tokens_truncated", "documents_lost", "documents_duplicated")
-        cells = {"packing": "conserved" if self.ok else "CORRUPT" if corrupt else "not proved"}
+        cells = {"packing": verdict}
         cells |= {name.replace("_", " "): f"{getattr(self, name):,}" for name in counts}
         lines = [f"{name:<20} {value:>14}" for name, value in cells.items()]
         return "\n".join([*lines, *map(str, self.incidents)])
@@ -84,9 +90,10 @@ def audit_packing(
         raise ValueError(f"strategy is {strategy!r}, but must be None or one of {', '.join(map(repr, STRATEGIES))}.")
     if max_length is not None and max_length < 1:
         raise ValueError(f"max_length is {max_length}, but must be 1 or more.")
-    tables = _table(source, "source"), _table(packed, "packed")
-    result = audit(*tables, strategy, max_length, eos_token_id, pad_token_id)
-    if "labels" not in tables[1].types and (row := first_row_with_own_labels(tables[0])) is not None:
+    source_table = _table(source, "source")
+    packed_table = _table(packed, "packed")
+    result = audit(source_table, packed_table, strategy, max_length, eos_token_id, pad_token_id)
+    if "labels" not in packed_table.types and (row := first_row_with_own_labels(source_table)) is not None:
         result.incidents.append(labels_dropped("the source", row, "Make the packer carry that column."))
     return result
 
@@ -117,11 +124,15 @@ def audit(
     lengths = source.lengths()
     tokens_in = int(lengths.sum())
     truncated = int(np.maximum(lengths - max_length, 0).sum()) if strategy == "bfd" else 0
-    del lengths
+    del lengths  # the comparison needs the memory
     if strategy == "wrapped":
-        difference, provable = wrapped_packing.compare(source, packed, pad_token_id), True
+        difference = wrapped_packing.compare(source, packed, pad_token_id)
+        provable = True
     else:
-        difference, provable = _match(Matcher(source, packed, strategy, max_length, pad_token_id), eos_token_id)
+        matcher = Matcher(
+            source=source, packed=packed, strategy=strategy, max_length=max_length, pad_token_id=pad_token_id
+        )
+        difference, provable = _match(matcher, eos_token_id)
     incidents = []
     if difference.size and provable:
         incidents.append(_corrupt(difference, source, strategy, name))
@@ -129,8 +140,15 @@ def audit(
         incidents.append(_unproved(difference, eos_token_id))
         if eos_token_id is None:
             difference = replace(difference, lost=0, duplicated=0)
-    tokens = tokens_in, difference.tokens_out, truncated
-    return PackingAudit(not incidents, *tokens, difference.lost, difference.duplicated, incidents)
+    return PackingAudit(
+        ok=not incidents,
+        tokens_in=tokens_in,
+        tokens_out=difference.tokens_out,
+        tokens_truncated=truncated,
+        documents_lost=difference.lost,
+        documents_duplicated=difference.duplicated,
+        incidents=incidents,
+    )
 
 
 def _match(matcher: Matcher, eos_token_id: int | None) -> tuple[Difference, bool]:
@@ -143,18 +161,20 @@ def _match(matcher: Matcher, eos_token_id: int | None) -> tuple[Difference, bool
     # Nothing predicts a document's first token, and many packers mask its label throughout.
     if difference.size and matcher.strategy is None and matcher.bounded and "labels" in matcher.packed.types:
         lenient = replace(matcher, first_label=False).compare()
-        habit = matcher.masks_first_labels and difference.lost > 1
-        difference = lenient if lenient.size or habit else difference
+        masks_on_purpose = matcher.masks_first_labels and difference.lost > 1
+        if lenient.size or masks_on_purpose:
+            difference = lenient
     return difference, bounded
 
 
 def _corrupt(difference: Difference, source: Table, strategy: str | None, name: str) -> Incident:
+    subject = f"packing with {strategy!r}" if strategy else "packing"
     lines = [
-        f"packing{f' with {strategy!r}' if strategy else ''} did not conserve {name}. Documents lost or altered: "
+        f"{subject} did not conserve {name}. Documents lost or altered: "
         f"{difference.lost:,}; duplicated: {difference.duplicated:,}; in no source row: {difference.foreign:,}."
     ]
     if rows := difference.source_rows:
-        start = source.block((), range(rows[0], rows[0] + 1)).ids.values[:8].tolist()
+        start = source.block((), range(rows[0], rows[0] + 1)).ids.values[:_TOKENS_SHOWN].tolist()
         lines.append(f"Source rows that did not arrive intact include {rows}; row {rows[0]} starts with {start}.")
     if difference.packed_rows:
         lines.append(f"Packed rows that hold the wrong content include {difference.packed_rows}.")
@@ -194,23 +214,39 @@ def _unproved(difference: Difference, eos_token_id: int | None) -> Incident:
 
 def first_row_with_own_labels(table: Table, masks: tuple[str, ...] = ()) -> int | None:
     """The first row whose `labels` say more than its tokens and its loss `masks` do."""
-    for block in table.blocks(("labels", *masks)) if "labels" in table.types else ():
-        if (labels := block.beside("labels")) is None:
+    if "labels" not in table.types:
+        return None
+    for block in table.blocks(("labels", *masks)):
+        if (labels := block.per_token("labels")) is None:
             return block.first + int(np.argmax(block.columns["labels"].lengths != block.ids.lengths))
         differs = (labels != block.ids.values) & (block.ids.positions() > 0)
-        for mask in (block.beside(name) for name in masks):
-            differs &= True if mask is None else mask != 0
+        for name in masks:
+            if (mask := block.per_token(name)) is not None:
+                differs &= mask != 0
         if differs.any():
             return block.first + int(block.ids.row_of(np.argmax(differs)))
     return None
 
 
 def labels_dropped(name: str, row: int, remedy: str) -> Incident:
+    """The finding that the packer left out a `labels` column that mattered, first in this row."""
     return finding(
         "packing_dropped_input",
         f"packing discarded the labels column of {name}, so the loss covers tokens that it masked or relabelled "
         f"(first in row {row}).\n{remedy}",
         dataset=name,
         column="labels",
+        row=row,
+    )
+
+
+def boundaries_erased(name: str, row: int, column: str) -> Incident:
+    """The finding that rows were packed again, without the boundaries in `column` that this row had."""
+    return finding(
+        "packing_dropped_input",
+        f"{name} was packed already (row {row} holds several documents), and packing it again erased "
+        "those boundaries, so its documents attend to each other.\n"
+        "Set packing=False and padding_free=True, with the boundaries in seq_lengths.",
+        column=column,
         row=row,
     )

@@ -1,14 +1,13 @@
-"""A collated batch as text, for `run --check`."""
+"""Renders tokens and collated batches as text, for messages and for `run --check`."""
 
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..incidents import printable, shorten
-from .batches import rows_of
+from .batches import BatchRow, rows_of
 from .table import IGNORED
 
 
@@ -22,24 +21,32 @@ def render_batch(batch: Any, tokenizer: Any) -> str:
         rows = rows_of({**batch, "labels": torch.full_like(ids, IGNORED)})
     if rows is None:
         return "This batch has no rows of input_ids to show."
-    lines = []
-    for number, row in enumerate(rows):
-        supervised = row.labels >= 0
-        kinds = np.where(
-            supervised, "supervised", "text" if row.mask is None else np.where(row.mask, "text", "padding")
-        )
-        parts = []
-        for kind, indices in groupby(range(len(kinds)), kinds.__getitem__):
-            tokens = row.ids[list(indices)].tolist()
-            text = f"({len(tokens)} padding)" if kind == "padding" else printable(decode(tokens, tokenizer))
-            parts.append(f"[[{text}]]" if kind == "supervised" else text)
-        lines.append(f"row {number} ({supervised.sum()} of {len(kinds)} tokens supervised): {' '.join(parts)}")
-    return "\n".join(lines)
+    return "\n".join(_render_row(number, row, tokenizer) for number, row in enumerate(rows))
+
+
+def _render_row(number: int, row: BatchRow, tokenizer: Any) -> str:
+    def kind_at(place: int) -> str:
+        if row.labels[place] >= 0:
+            return "supervised"
+        return "text" if row.mask is None or row.mask[place] else "padding"
+
+    parts = []
+    for kind, places in groupby(range(len(row.ids)), kind_at):
+        tokens = row.ids[list(places)].tolist()
+        if kind == "padding":
+            parts.append(f"({len(tokens)} padding)")
+        elif kind == "supervised":
+            parts.append(f"[[{printable(decode(tokens, tokenizer))}]]")
+        else:
+            parts.append(printable(decode(tokens, tokenizer)))
+    return f"row {number} ({(row.labels >= 0).sum()} of {len(row.ids)} tokens supervised): {' '.join(parts)}"
 
 
 def render_targets(batch: Mapping[str, Any], tokenizer: Any, as_text: bool) -> str:
-    """The same for a model that is not causal: each row's input, and then its labels between `[[` and `]]`."""
-    lines, ids, mask = [], batch.get("input_ids"), batch.get("attention_mask")
+    """The rows of a batch for a model that is not causal: the input, then the labels between `[[` and `]]`."""
+    lines = []
+    ids = batch.get("input_ids")
+    mask = batch.get("attention_mask")
     shapes = (f"{name} {list(value.shape[1:])}" for name, value in batch.items() if getattr(value, "ndim", 0) > 1)
     inputs = ", ".join(shapes)
     for number, cell in enumerate(batch["labels"]):
@@ -47,7 +54,10 @@ def render_targets(batch: Mapping[str, Any], tokenizer: Any, as_text: bool) -> s
             tokens = ids[number] if mask is None else ids[number][mask[number] != 0]
             inputs = printable(decode(tokens.flatten().tolist(), tokenizer))
         labels = cell[cell != IGNORED].tolist()
-        target = printable(decode(labels, tokenizer)) if as_text else shorten(" ".join(f"{each:g}" for each in labels))
+        if as_text:
+            target = printable(decode(labels, tokenizer))
+        else:
+            target = shorten(" ".join(f"{label:g}" for label in labels))
         lines.append(f"row {number}: {inputs} -> [[{target}]]")
     return "\n".join(lines)
 
@@ -56,7 +66,10 @@ def decode(tokens: list[int], tokenizer: Any) -> str:
     """The text of any ids, also of those that the tokenizer does not have."""
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     size = len(tokenizer) if hasattr(tokenizer, "decode") else 0
-    runs = groupby(tokens, lambda token: 0 <= token < size)
-    return " ".join(
-        tokenizer.decode(list(run)) if known else " ".join(f"<{id_}>" for id_ in run) for known, run in runs
-    )
+    parts = []
+    for is_known, run in groupby(tokens, lambda token: 0 <= token < size):
+        if is_known:
+            parts.append(tokenizer.decode(list(run)))
+        else:
+            parts += [f"<{token}>" for token in run]
+    return " ".join(parts)

@@ -8,7 +8,7 @@ from transformers import PretrainedConfig
 from ..upstream.transformers.language_model import base_model
 from ..upstream.transformers.pretrained import token_ids
 
-_REPLY = "7391"
+_REPLY = "7391"  # a text that no template holds by itself
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,13 @@ class SpecialTokens:
     stops: frozenset[int]
     markers: frozenset[int]
 
+    @property
+    def shortest_padding(self) -> int:
+        """How many pad tokens in a row are surely padding. More, where that token also ends a text."""
+        return 4 if self.pad in self.stops else 2
+
     def name(self, token: int | None) -> str:
+        """The token as a message shows it."""
         return f"token {token}" if self.tokenizer is None else repr(self.tokenizer.convert_ids_to_tokens(token))
 
     def turn_endings(self) -> frozenset[int]:
@@ -40,22 +46,33 @@ class SpecialTokens:
             _, found, ending = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_REPLY)
         except Exception:  # A template may reject any conversation that it was not written for.
             return frozenset()
-        tokens = self.tokenizer.encode(ending, add_special_tokens=False) if found else []
+        if not found:
+            return frozenset()
+        tokens = self.tokenizer.encode(ending, add_special_tokens=False)
         visible = [token for token in tokens if self.tokenizer.decode([token]).strip()]
         return frozenset(visible or tokens) - self.stops
 
 
 def special_tokens(tokenizer: Any, model: Any) -> SpecialTokens:
-    """From `tokenizer`; without one, from the model's configuration, which may hold mere defaults."""
+    """Reads them from `tokenizer`; without one, from the model's configuration, which may hold mere defaults."""
     base = base_model(model)
-    config = getattr(base, "config", None)
-    if isinstance(config, PretrainedConfig):
-        config = config.get_text_config()
-    owners = tokenizer, getattr(base, "generation_config", None) if tokenizer is not None else config
-    stops = frozenset(token for owner in owners for token in token_ids(getattr(owner, "eos_token_id", None)))
     if tokenizer is None:
-        return SpecialTokens(None, None, None, getattr(config, "pad_token_id", None), stops, frozenset())
-    bos, eos, pad = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
+        config = getattr(base, "config", None)
+        if isinstance(config, PretrainedConfig):
+            config = config.get_text_config()
+        pad = getattr(config, "pad_token_id", None)
+        return SpecialTokens(tokenizer=None, bos=None, eos=None, pad=pad, stops=_stops(config), markers=frozenset())
+    stops = _stops(tokenizer) | _stops(getattr(base, "generation_config", None))
     added = {token for token, text in tokenizer.added_tokens_decoder.items() if str(text).strip()}
-    markers = frozenset(added - stops - {bos, pad, tokenizer.unk_token_id})
-    return SpecialTokens(tokenizer, bos, eos, pad, stops, markers)
+    return SpecialTokens(
+        tokenizer=tokenizer,
+        bos=tokenizer.bos_token_id,
+        eos=tokenizer.eos_token_id,
+        pad=tokenizer.pad_token_id,
+        stops=stops,
+        markers=frozenset(added - stops - {tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}),
+    )
+
+
+def _stops(owner: Any) -> frozenset[int]:
+    return frozenset(token_ids(getattr(owner, "eos_token_id", None)))

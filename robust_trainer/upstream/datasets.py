@@ -1,4 +1,4 @@
-"""A `datasets.Dataset` as it is stored. Its public readers build Python objects for every row of a shuffled set."""
+"""Reads how a `Dataset` is stored. Its public readers build Python objects for every row of a shuffled set."""
 
 from typing import Any
 
@@ -12,6 +12,12 @@ def row_order(dataset: Any) -> NDArray[np.int64] | None:
     return None if indices is None else np.asarray(indices.column(0).to_numpy(), dtype=np.int64)
 
 
+def stored_places(dataset: Any) -> NDArray[np.int64]:
+    """Where each row is in `dataset.data`, also if nothing moved."""
+    order = row_order(dataset)
+    return np.arange(len(dataset)) if order is None else order
+
+
 def identity(dataset: Any, *settings: object) -> object:
     """The name that the datasets cache has for this content, with `settings`; `None` for data that has no such name."""
     return (dataset._fingerprint, *settings) if hasattr(dataset, "_fingerprint") else None
@@ -19,7 +25,8 @@ def identity(dataset: Any, *settings: object) -> object:
 
 def same_column(left: Any, right: Any, name: str) -> bool:
     """Whether two datasets are known to have the same cells under this name, row by row."""
-    if not all(hasattr(each, "data") and name in each.column_names for each in (left, right)):
+    if not all(hasattr(dataset, "data") and name in dataset.column_names for dataset in (left, right)):
         return False
-    ours, theirs = (np.arange(len(each)) if (order := row_order(each)) is None else order for each in (left, right))
-    return np.array_equal(ours, theirs) and bool(left.data.column(name).equals(right.data.column(name)))
+    if not np.array_equal(stored_places(left), stored_places(right)):
+        return False
+    return bool(left.data.column(name).equals(right.data.column(name)))

@@ -5,7 +5,7 @@ documents are isolated. If they are not, rounding may be the cause: a mixture of
 size depends on every token. A derivative settles it, since it is exactly zero across a real boundary.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from ...data.documents import BOUNDARIES, packed_rows
 from ...data.expectations import Expectations, expectations, is_stored
 from ...data.table import KNOWN, Table
-from ...incidents import CannotCheck, Incident, check_skipped, defaults, finding, step_aside_on_error
+from ...incidents import CannotCheck, Incident, check_skipped, defaults, step_aside_on_error
 from ...probes.batches import batch_maker
 from ...probes.no_trace import no_trace
 from ...upstream import user_code
@@ -23,39 +23,50 @@ from ..base import Run
 from ..extra_hooks import ModelCheck
 from ..surveys import Survey
 
-_LENGTH = 5
-_NEGLIGIBLE = 1e-6
-_MARKS = ("position_ids", "seq_idx", "cu_seq_lens_q")
+_LENGTH = 5  # tokens of each of the probe's documents
+_HIGHEST_TOKEN = 10_000  # a tokenizer's later tokens may be special or untrained
+_SAMPLED_ROWS = 256
+_NEGLIGIBLE = 1e-6  # of the gradient within a document
+_BOUNDARY_INPUTS = ("position_ids", "seq_idx", "cu_seq_lens_q")
 
 
 class Isolation(ModelCheck):
+    """Yields `packing_leak` if documents that are meant to stay apart share a row, and do not stay apart."""
+
     name = "The packing leak probe"
     codes = defaults("packing_leak")
 
-    def on_model(self, run: Run) -> list[Survey]:
-        """It reads no rows, but as a survey the probe runs once for the same model, collator and data."""
+    def on_model(self, run: Run) -> Iterator[Survey]:
+        """The probe reads no rows, but as a survey it runs once for the same model, collator and data."""
+        if run.rank != 0:
+            return
         collator = run.trainer.data_collator
-        held_back = not run.is_preview and user_code.is_users(
-            collator
-        )  # it may count its calls, where we cannot undo it
-        subject = id(run.model), id(collator), id(run.trainer.train_dataset), held_back
-        return [Survey(self.name, subject, [], lambda: self._probe(run.trainer, held_back))] if run.rank == 0 else []
+        # A user's collator may count its calls, where that cannot be undone.
+        may_collate = run.is_preview or not user_code.is_users(collator)
+        yield Survey(
+            title=self.name,
+            identity=(id(run.model), id(collator), id(run.trainer.train_dataset), may_collate),
+            readers=[],
+            conclude=lambda: self._probe(run, may_collate),
+        )
 
-    def _probe(self, trainer: Trainer, held_back: bool) -> list[Incident]:
-        """`packing_leak` if the trainer puts documents that are meant to stay apart in one row, and they do not."""
-        expected, strategy = expectations(trainer), collation.packing_strategy(trainer)
+    def _probe(self, run: Run, may_collate: bool) -> list[Incident]:
+        trainer = run.trainer
+        expected = expectations(trainer)
+        strategy = collation.packing_strategy(trainer)
         if not expected.causal or strategy == "wrapped":
             return []
         columns = _packed_columns(trainer.train_dataset, strategy)
         joins = expected.collation is not None and expected.collation.joins_rows and trainer.args.train_batch_size > 1
         if columns is None and not joins:
             return []
-        model, device = language_model.without_wrappers(trainer.model), trainer.args.device
+        model = language_model.without_wrappers(trainer.model)
+        device = trainer.args.device
         if reason := language_model.why_not_runnable(model, device):
             return [check_skipped(self.name, reason)]
         if collation.has_own_loader(trainer):
             return [check_skipped(self.name, "the trainer builds its own batches")]
-        if held_back:
+        if not may_collate:
             return [check_skipped(self.name, "it would call the script's own collator. trainer.check() runs it")]
 
         first, other, second = _documents(trainer, expected)
@@ -64,7 +75,7 @@ class Isolation(ModelCheck):
                 module.training = False
             batches = [_collate(trainer, columns, [document, second]) for document in (first, other)]
             change = _influence(trainer, model, batches, first, second)
-        return [] if change is None else [_leak(model, batches[0], change)]
+        return [] if change is None else [_leak(run, model, batches[0], change)]
 
 
 def _packed_columns(dataset: Any, strategy: str | None) -> list[str] | None:
@@ -74,7 +85,8 @@ def _packed_columns(dataset: Any, strategy: str | None) -> list[str] | None:
         if not len(table) or "input_ids" not in table.types or not table.types.keys() & set(BOUNDARIES):
             return None
         # Packers put the longest documents first, each in a row of its own.
-        ends = range(min(len(table), 256)), range(max(len(table) - 256, 0), len(table))
+        every_row = range(len(table))
+        ends = [every_row[:_SAMPLED_ROWS], every_row[-_SAMPLED_ROWS:]]
         packed = strategy is not None or any(len(packed_rows(table.block(BOUNDARIES, rows))) for rows in ends)
         return list(table.types) if packed else None
     names = getattr(dataset, "column_names", None) or ()
@@ -88,8 +100,10 @@ def _documents(trainer: Trainer, expected: Expectations) -> list[list[int]]:
     tokenizer = tokenizer_of(trainer)
     with step_aside_on_error("the model does not tell the size of its vocabulary"):
         config = language_model.base_model(trainer.model).config.get_text_config()
-        size = min(expected.vocabulary or config.vocab_size, 10_000)
-    special = {getattr(config, "pad_token_id", None), *(tokenizer.all_special_ids if tokenizer is not None else ())}
+        size = min(expected.vocabulary or config.vocab_size, _HIGHEST_TOKEN)
+    special = {getattr(config, "pad_token_id", None)}
+    if tokenizer is not None:
+        special.update(tokenizer.all_special_ids)
     tokens = [token for token in range(size // 8, size, max(size // 32, 1)) if token not in special]
     if len(tokens) < 3 * _LENGTH:
         raise CannotCheck("the vocabulary is too small")
@@ -98,30 +112,40 @@ def _documents(trainer: Trainer, expected: Expectations) -> list[list[int]]:
 
 def _collate(trainer: Trainer, columns: list[str] | None, documents: list[list[int]]) -> Any:
     """The documents as the trainer would batch them: in one row with the training set's `columns`, or one a row."""
-    rows = [{"input_ids": list(document), "labels": list(document)} for document in documents]
-    if columns is not None:
-        tokens = [token for document in documents for token in document]
-        numbered = not {"seq_lengths", "position_ids"} & set(columns) or _is_numbered(trainer.train_dataset)
-        values = {
-            "input_ids": tokens,
-            "labels": list(tokens),
-            "seq_lengths": [_LENGTH] * len(documents),
-            "position_ids": [*range(_LENGTH)] * len(documents),
-            "attention_mask": [1 + numbered * (index // _LENGTH) for index in range(len(tokens))],
-            "token_type_ids": [0] * len(tokens),
-        }
-        rows = [{name: values.get(name, [1] * len(tokens)) for name in columns}]
+    if columns is None:
+        rows = [{"input_ids": list(document), "labels": list(document)} for document in documents]
+    else:
+        rows = [_packed_row(trainer, columns, documents)]
     with step_aside_on_error("the collator does not take the probe's rows"), batch_maker(trainer, rows) as make_batch:
         batch = make_batch(list(range(len(rows))))
-    if not isinstance(batch, Mapping) or not torch.is_tensor(ids := batch.get("input_ids")) or ids.ndim != 2:
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not torch.is_tensor(ids) or ids.ndim != 2:
         raise CannotCheck("the collator makes no rows of input_ids")
     return batch
 
 
-def _is_numbered(dataset: Any) -> bool:
+def _packed_row(trainer: Trainer, columns: list[str], documents: list[list[int]]) -> dict[str, list[int]]:
+    """One row that holds the documents, and marks their boundaries as the training set does."""
+    tokens = [token for document in documents for token in document]
+    values = {
+        "input_ids": tokens,
+        "labels": list(tokens),
+        "seq_lengths": [_LENGTH] * len(documents),
+        "position_ids": [*range(_LENGTH)] * len(documents),
+        "token_type_ids": [0] * len(tokens),
+    }
+    if {"seq_lengths", "position_ids"}.isdisjoint(columns) or _has_numbered_mask(trainer.train_dataset):
+        values["attention_mask"] = [1 + index // _LENGTH for index in range(len(tokens))]
+    return {name: values.get(name, [1] * len(tokens)) for name in columns}
+
+
+def _has_numbered_mask(dataset: Any) -> bool:
+    """Whether the attention mask numbers the documents of a row, as in 1, 1, 2, 2."""
     if not is_stored(dataset):
         return False
-    mask = Table(dataset).block(["attention_mask"], range(min(len(dataset), 256))).columns.get("attention_mask")
+    mask = (
+        Table(dataset).block(["attention_mask"], range(min(len(dataset), _SAMPLED_ROWS))).columns.get("attention_mask")
+    )
     return mask is not None and bool((mask.values > 1).any())
 
 
@@ -145,8 +169,8 @@ def _influence(trainer: Trainer, model: Any, batches: list[Any], first: list[int
     dtype = torch.bfloat16 if trainer.args.bf16 else torch.float16
 
     def logits(batch: Mapping[str, Any]) -> torch.Tensor:
-        inputs = {name: each.to(device) if torch.is_tensor(each) else each for name, each in batch.items()}
-        inputs = {name: each for name, each in inputs.items() if name not in ("labels", "shift_labels")}
+        inputs = {name: value for name, value in batch.items() if name not in ("labels", "shift_labels")}
+        inputs |= {name: value.to(device) for name, value in inputs.items() if torch.is_tensor(value)}
         inputs |= collation.forward_settings(trainer)
         span = _span(batch, second)
         with step_aside_on_error("the model gives no logits for the probe's batch"):
@@ -163,26 +187,31 @@ def _influence(trainer: Trainer, model: Any, batches: list[Any], first: list[int
     if torch.equal(before, after):
         return None
 
-    looked_up: list[torch.Tensor] = []
+    # The difference may be rounding, so ask for the derivative with respect to the first document's embeddings.
+    embedded: list[torch.Tensor] = []
 
     def track(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        looked_up.append(output.detach().requires_grad_())
-        return looked_up[-1].clone()
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
 
     with torch.enable_grad(), embedding.register_forward_hook(track):
         tracked = logits(batches[0])
         with step_aside_on_error("the logits have no gradient with respect to the embedding"):
-            (gradient,) = torch.autograd.grad(tracked, looked_up[0], (after - before).sign())
-    across, within = (float(gradient[_span(batches[0], each)].float().norm()) for each in (first, second))
+            (gradient,) = torch.autograd.grad(tracked, embedded[0], (after - before).sign())
+    across = float(gradient[_span(batches[0], first)].float().norm())
+    within = float(gradient[_span(batches[0], second)].float().norm())
     if not across >= 0 or not within > 0:
         raise CannotCheck("the model's gradients are zero or not finite")
-    return float((after - before).norm() / before.norm()) if across > _NEGLIGIBLE * within else None
+    if across <= _NEGLIGIBLE * within:
+        return None
+    return float((after - before).norm() / before.norm())
 
 
-def _leak(model: Any, batch: Mapping[str, Any], change: float) -> Incident:
-    base, attention = language_model.base_model(model), language_model.attention(model)
+def _leak(run: Run, model: Any, batch: Mapping[str, Any], change: float) -> Incident:
+    base = language_model.base_model(model)
+    attention = language_model.attention(model)
     mask = batch.get("attention_mask")
-    if not any(name in batch for name in _MARKS) and (mask is None or (mask.ndim == 2 and mask.max() <= 1)):
+    if not any(name in batch for name in _BOUNDARY_INPUTS) and (mask is None or (mask.ndim == 2 and mask.max() <= 1)):
         remedy = (
             "The batches carry no boundaries: the collator drops them. With SFTTrainer, put them in seq_lengths and "
             "set padding_free=True."
@@ -197,7 +226,7 @@ def _leak(model: Any, batch: Mapping[str, Any], change: float) -> Incident:
             "Train without packing and padding_free, or use a model and an attention implementation that respect "
             "the boundaries, with use_cache=False."
         )
-    return finding(
+    return run.finding(
         "packing_leak",
         f"packed documents influence each other in {type(base).__name__} with {attention} attention: changing one "
         f"document moved the logits of the next by {100 * change:.2g}%.\n{remedy}",

@@ -1,4 +1,4 @@
-"""Whether the training data holds one batch. In `train()`, the loop itself finds that out, and uses these words."""
+"""Checks that the training data holds one batch. In `train()`, the loop finds that out, with these functions."""
 
 from collections.abc import Iterator, Sized
 from typing import Any
@@ -6,13 +6,16 @@ from typing import Any
 from transformers import TrainingArguments
 from transformers.trainer_utils import has_length
 
-from ...incidents import Incident, defaults, finding, step_aside_on_error
+from ...incidents import Incident, defaults, step_aside_on_error
+from ...messages import data as data_messages
 from ...upstream.kinds import Trainer, is_rl
 from ...upstream.transformers import training_loop
 from ..base import Check, Run
 
 
 class Steps(Check):
+    """Makes the training loader in `check()`, and asks for its length."""
+
     name = "The count of training steps"
     codes = defaults("no_training_steps")
 
@@ -27,41 +30,27 @@ class Steps(Check):
 
 
 def asks_for_steps(args: TrainingArguments) -> bool:
+    """Whether the arguments ask for any step at all. If not, an empty training set is no fault."""
     return bool(args.max_steps > 0 or (args.max_steps < 0 and args.num_train_epochs > 0))
 
 
 def is_empty(sized: Any) -> bool:
+    """Whether a dataset or loader has a length, and that is 0."""
     return has_length(sized) and len(sized) == 0
 
 
 def no_training_steps(trainer: Trainer) -> Incident:
     """Says why the training data holds no batch, with the counts."""
-    args, data = trainer.args, trainer.train_dataset
+    args = trainer.args
+    data = trainer.train_dataset
     rows = len(data) if isinstance(data, Sized) and has_length(data) else None
-    has = (
-        "the training stream ended before its first batch"
-        if rows is None
-        else f"the training set has {rows} row{'s' * (rows != 1)}"
-    )
     if rows == 0:
-        needed, why = 1, ". Check the filters and the split that produced it"
-    elif is_rl(trainer):
-        size, group = trainer.args.generation_batch_size or 0, trainer.num_generations
-        needed = size // group
-        why = (
-            f", and one generation batch needs {needed} prompts (generation_batch_size {size} / "
-            f"num_generations {group}).\nAdd prompts, or lower per_device_train_batch_size, "
-            "gradient_accumulation_steps or generation_batch_size"
+        return data_messages.no_rows()
+    if is_rl(trainer):
+        return data_messages.too_few_prompts(
+            rows, generation_batch_size=trainer.args.generation_batch_size or 0, num_generations=trainer.num_generations
         )
-    elif args.dataloader_drop_last:
+    if args.dataloader_drop_last:
         needed = training_loop.batch_size(trainer) * args.world_size
-        why = (
-            f"{' after packing' * bool(getattr(args, 'packing', False))}, and dataloader_drop_last=True drops a batch "
-            f"of fewer than {needed} rows.\nSet dataloader_drop_last=False, lower per_device_train_batch_size, "
-            "or add data"
-        )
-    else:
-        needed = 1
-        why = ", with 0 batches in the loader. Check its filters and sampler, and that nothing has used it up"
-    message = f"not one training step can be taken: {has}{why}."
-    return finding("no_training_steps", message, rows=rows, rows_needed=needed)
+        return data_messages.only_batch_dropped(rows, rows_needed=needed, is_packed=getattr(args, "packing", False))
+    return data_messages.loader_is_empty(rows)

@@ -1,16 +1,15 @@
 """Looks for one label to learn from in the training set of a causal model, and says why there is none."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
 
 from datasets import Dataset
 
 from ...data import origins
-from ...data.counts import Counts, count_tokens, length_that_keeps, total
-from ...data.expectations import expectations, is_stored
+from ...data.counts import Counts, count_tokens, length_that_keeps_most, total
+from ...data.expectations import Expectations, expectations, is_stored
 from ...data.table import MASKS, Block, Table
-from ...incidents import TRAINING_SET, Incident, defaults, finding
+from ...incidents import TRAINING_SET, Incident, defaults
+from ...messages import data as data_messages
 from ...upstream import datasets
 from ...upstream.kinds import is_sft
 from ...upstream.transformers import collation
@@ -22,62 +21,72 @@ _FIRST_ROWS = 64
 
 
 class Supervision(Check):
+    """Reads the first rows, and all the others only if those have no label."""
+
     name = "The search for labels"
     codes = defaults("no_supervised_tokens")
 
     def before_training(self, run: Run) -> Iterator[Survey]:
-        dataset, expected = run.trainer.train_dataset, expectations(run.trainer)
+        dataset = run.trainer.train_dataset
+        expected = expectations(run.trainer)
         if not is_stored(dataset):
             return
-        record = origins.record_of(run.trainer, run.preparations, TRAINING_SET)
-        record = (record or Preparation(TRAINING_SET, dataset, None, None, prepared=dataset)).cut_later(expected.cut)
-        uncut = record if is_sft(run.trainer) and isinstance(record.source, Dataset) else None
-        table, emptied = Table(dataset), not len(dataset)
-        present = table.types.keys() & expected.reaching(dataset)
-        labelled = "labels" in present or (expected.collation is not None and expected.collation.labels_from_ids)
+        table = Table(dataset)
+        present = table.types.keys() & expected.model_columns(dataset)
         columns = [name for name in ("labels", *MASKS) if name in present]
-        if not emptied and not (expected.causal and labelled and "input_ids" in present):
-            return
 
-        def as_trained(block: Block) -> Counts:
+        def count_as_trained(block: Block) -> Counts:
             return count_tokens(block.cut(expected.cut))
 
-        if not emptied and as_trained(table.block(columns, range(min(len(table), _FIRST_ROWS)))).predicted_tokens:
-            return
+        emptied = not len(dataset)  # TRL drops the rows that have no label
+        if not emptied:
+            has_labels = "labels" in present or (expected.collation is not None and expected.collation.labels_from_ids)
+            if not (expected.causal and has_labels and "input_ids" in present):
+                return
+            first_rows = table.block(columns, range(min(len(table), _FIRST_ROWS)))
+            if count_as_trained(first_rows).predicted_tokens:
+                return
 
-        def conclude(now: list[Counts], earlier: list[Counts] | None = None) -> Iterator[Incident]:
-            before = total(earlier or now, Counts)
-            if before.rows and not total(now, Counts).predicted_tokens:
+        uncut = _record_with_uncut_rows(run, expected)
+
+        def conclude(as_trained: list[Counts], before_cut: list[Counts] | None = None) -> Iterator[Incident]:
+            before = total(before_cut or as_trained, Counts)
+            if before.rows and not total(as_trained, Counts).predicted_tokens:
                 found = _no_labels(before, uncut, emptied)
-                yield found if expected.certain or emptied else replace(found, severity="warning")
+                yield found if expected.certain or emptied else found.with_severity("warning")
 
-        readers = [BlockReader(dataset, columns, as_trained)]
+        readers = [BlockReader(dataset, columns, count_as_trained)]
         if uncut:
             readers.append(BlockReader(uncut.source, ("labels", *collation.loss_masks(run.trainer)), count_tokens))
         yield Survey(
-            f"{self.name} of {TRAINING_SET}",
-            datasets.identity(dataset, columns, expected.certain, expected.cut),
-            readers,
-            conclude,
+            title=f"{self.name} of {TRAINING_SET}",
+            identity=datasets.identity(dataset, columns, expected.certain, expected.cut),
+            readers=readers,
+            conclude=conclude,
         )
+
+
+def _record_with_uncut_rows(run: Run, expected: Expectations) -> Preparation | None:
+    """The record of SFT's training set, if its `source` holds the rows as they are before truncation."""
+    if not is_sft(run.trainer):
+        return None
+    dataset = run.trainer.train_dataset
+    record = origins.record_of(run.trainer, run.preparations, TRAINING_SET)
+    if record is None:
+        record = Preparation(key=TRAINING_SET, given=dataset, prepared=dataset)
+    record = record.cut_later(expected.cut)
+    return record if isinstance(record.source, Dataset) else None
 
 
 def _no_labels(before: Counts, uncut: Preparation | None, emptied: bool) -> Incident:
     """`before` counts the rows of `uncut` where those are known, and else the rows as they are trained on."""
-    details: dict[str, Any] = {"cause": "masked", "rows": before.rows, "emptied": emptied}
     if uncut and before.predicted_tokens:
-        enough, dropped = length_that_keeps(before.lengths, 0.99), ", and all the rows were dropped" * emptied
-        why = (
-            f"in each of its {before.rows:,} rows the prompt, or other masked text, fills "
-            f"max_length={uncut.max_length}, so every supervised token was cut off{dropped}.\n"
-            f"max_length={enough} would keep 99% of the rows whole."
+        return data_messages.all_labels_cut_off(
+            rows=before.rows,
+            emptied=emptied,
+            max_length=uncut.max_length,
+            suggested_max_length=length_that_keeps_most(before.lengths),
         )
-        details |= {"cause": "truncation", "max_length": uncut.max_length, "suggested_max_length": enough}
-    else:
-        only_first = "only first tokens are labelled, and nothing predicts those"
-        why = (
-            f"in its {before.rows:,} rows, {only_first if before.supervised_tokens else 'every token is masked'}.\n"
-            "A label of -100, or a 0 in completion_mask or assistant_masks, takes a token out of the loss. "
-            "Check the code that builds them, and that the texts are not empty."
-        )
-    return finding("no_supervised_tokens", f"{TRAINING_SET} has no label to learn from: {why}", **details)
+    return data_messages.all_labels_masked(
+        rows=before.rows, emptied=emptied, labels_first_tokens=before.supervised_tokens > 0
+    )

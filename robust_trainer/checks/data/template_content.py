@@ -1,4 +1,4 @@
-"""Whether what the conversations say is still there once the chat template has been applied."""
+"""Checks that what the conversations say is still there once the chat template has been applied."""
 
 import re
 from collections import Counter
@@ -9,18 +9,22 @@ from typing import NamedTuple
 from ...data import origins
 from ...data.expectations import is_stored
 from ...data.sample import Rendered, conversations, text_of
-from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, finding, quoted
+from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, quoted
 from ...upstream.kinds import is_rl
 from ...upstream.trl import chat
 from ..base import Check, Run
 
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]+\]")
 _REASONING = re.compile(r".*(</\w*(think|thought|reason)\w*>|\[/THINK\]|<channel\|>)", re.DOTALL | re.IGNORECASE)
-_PIECE, _MOST_PIECES = 16, 200  # letters; a long turn is judged by a sample of its pieces
-_ROW_SHARE, _ANSWER_SHARE = 0.1, 0.2
+_PIECE = 16  # letters that are looked for at a time
+_MOST_PIECES = 200  # a long turn is judged by a sample of its pieces
+_ROW_SHARE = 0.1  # of the conversations; where fewer lose a turn, that is only info
+_ANSWER_SHARE = 0.2  # of the answers' letters
 
 
 class _Turn(NamedTuple):
+    """One turn of a conversation: its `letters`, the share of them that is `lost`, and an `example` of that."""
+
     row: int
     role: str
     letters: int
@@ -28,7 +32,16 @@ class _Turn(NamedTuple):
     example: str
 
 
+class _Piece(NamedTuple):
+    """A few letters of a turn, and the passage between two tags that they are from."""
+
+    letters: str
+    passage: str
+
+
 class TemplateContent(Check):
+    """Looks for the text of each turn in what the template makes of a sample of the conversations."""
+
     name = "The check that the chat template keeps the content"
     codes = defaults("template_drops_content")
 
@@ -38,34 +51,46 @@ class TemplateContent(Check):
             if not {*columns}.isdisjoint(chat.CHAT_COLUMNS):
                 yield check_skipped(self.name, "the training set is a stream, which is read only once")
         sample = conversations(run.trainer, run.templated)
-        turns = [turn for each in sample for turn in _turns(run, each)]
-        answers = [each for each in turns if each.role == "assistant"]
-        share = sum(each.letters * each.lost for each in answers) / (sum(each.letters for each in answers) or 1)
-        absent = [each for each in turns if each.lost == 1]
-        if rows := {each.row for each in absent}:
-            roles = Counter(each.role for each in absent)
-            remedy = "Use the roles that it knows, usually system, user and assistant, or a template that has these"
-            found = finding(
-                "template_drops_content",
-                f"the chat template leaves out whole turns, with the role {' and '.join(map(quoted, roles))}, in "
-                f"{len(rows)} of {len(sample)} sampled conversations.\n{_shown(absent[0])}\n{remedy}.",
-                severity="warning" if len(rows) >= _ROW_SHARE * len(sample) else "info",
-                cause="turns",
-                roles=roles,
-                share=len(rows) / len(sample),
-            )
-            yield _with_rows(run, found, sorted(rows))
-        elif share >= _ANSWER_SHARE:
-            worst = max(answers, key=lambda each: each.letters * each.lost)
-            found = finding(
-                "template_drops_content",
-                f"the chat template leaves out {share:.0%} of the answers' text, so the model is not trained on it.\n"
-                f"{_shown(worst)}\nTemplates that are written for inference often cut the reasoning. Train with one "
-                "that keeps it, by setting tokenizer.chat_template.",
-                cause="answers",
-                share=share,
-            )
-            yield _with_rows(run, found, [each.row for each in answers if each.lost >= _ANSWER_SHARE])
+        turns = [turn for conversation in sample for turn in _turns(run, conversation)]
+        absent = [turn for turn in turns if turn.lost == 1]
+        if absent:
+            yield _turns_left_out(run, absent, len(sample))
+        else:
+            yield from _answers_shortened(run, [turn for turn in turns if turn.role == "assistant"])
+
+
+def _turns_left_out(run: Run, absent: list[_Turn], sampled: int) -> Incident:
+    rows = sorted({turn.row for turn in absent})
+    roles = Counter(turn.role for turn in absent)
+    found = run.finding(
+        "template_drops_content",
+        f"the chat template leaves out whole turns, with the role {' and '.join(map(quoted, roles))}, in "
+        f"{len(rows)} of {sampled} sampled conversations.\n{_shown(absent[0])}\n"
+        "Use the roles that it knows, usually system, user and assistant, or a template that has these.",
+        cause="turns",
+        roles=roles,
+        share=len(rows) / sampled,
+    )
+    if len(rows) < _ROW_SHARE * sampled:
+        found = found.with_severity("info")
+    return _with_rows(run, found, rows)
+
+
+def _answers_shortened(run: Run, answers: list[_Turn]) -> Iterator[Incident]:
+    letters = sum(turn.letters for turn in answers)
+    share = sum(turn.letters * turn.lost for turn in answers) / (letters or 1)
+    if share < _ANSWER_SHARE:
+        return
+    worst = max(answers, key=lambda turn: turn.letters * turn.lost)
+    found = run.finding(
+        "template_drops_content",
+        f"the chat template leaves out {share:.0%} of the answers' text, so the model is not trained on it.\n"
+        f"{_shown(worst)}\nTemplates that are written for inference often cut the reasoning. Train with one "
+        "that keeps it, by setting tokenizer.chat_template.",
+        cause="answers",
+        share=share,
+    )
+    yield _with_rows(run, found, [turn.row for turn in answers if turn.lost >= _ANSWER_SHARE])
 
 
 def _with_rows(run: Run, found: Incident, numbers: list[int]) -> Incident:
@@ -78,29 +103,53 @@ def _shown(turn: _Turn) -> str:
 
 
 def _turns(run: Run, rendered: Rendered) -> Iterator[_Turn]:
-    """Markup, spaces and punctuation are a template's to change, so only letters and digits are compared."""
-    kept = "".join(_letters(rendered.text))
+    """Measures what is left of each turn in the rendered text."""
+    kept = _letters(rendered.text)
     for number, message in enumerate(rendered.messages, 1):
         text = text_of(message)
-        if message["role"] == "assistant" and number < len(rendered.messages):
-            text = text[match.end() :] if (match := _REASONING.match(text)) else text  # as it is at inference
-        parts = [(part, "".join(_letters(part))) for part in _TAG.split(text)]
-        pieces = [(part, each[at : at + _PIECE]) for part, each in parts for at in range(0, len(each), _PIECE)]
+        is_earlier_answer = message["role"] == "assistant" and number < len(rendered.messages)
+        if is_earlier_answer and (reasoning := _REASONING.match(text)):
+            text = text[reasoning.end() :]  # as it is at inference
+        pieces = _pieces(text)
         sample = pieces[:: len(pieces) // _MOST_PIECES + 1]
-        if lost := [(part, piece) for part, piece in sample if piece not in kept]:
-            share, example = sum(len(each) for _, each in lost) / sum(len(each) for _, each in sample), lost[0][0]
-            share = 1.0 if _leaves_no_trace(run, rendered, message) else share  # other turns may share its words
+        missing = [piece for piece in sample if piece.letters not in kept]
+        if not missing:
+            lost = 0.0
+        elif _is_ignored(run, rendered, message):  # other turns may share its words
+            lost = 1.0
         else:
-            share, example = 0.0, ""
-        yield _Turn(rendered.number, str(message["role"]), sum(len(each) for _, each in parts), share, example.strip())
+            lost = _size(missing) / _size(sample)
+        yield _Turn(
+            row=rendered.number,
+            role=str(message["role"]),
+            letters=_size(pieces),
+            lost=lost,
+            example=missing[0].passage.strip() if missing else "",
+        )
 
 
-def _leaves_no_trace(run: Run, rendered: Rendered, message: chat.Message) -> bool:
+def _pieces(text: str) -> list[_Piece]:
+    pieces = []
+    for passage in _TAG.split(text):
+        letters = _letters(passage)
+        for start in range(0, len(letters), _PIECE):
+            pieces.append(_Piece(letters=letters[start : start + _PIECE], passage=passage))
+    return pieces
+
+
+def _size(pieces: list[_Piece]) -> int:
+    return sum(len(piece.letters) for piece in pieces)
+
+
+def _is_ignored(run: Run, rendered: Rendered, message: chat.Message) -> bool:
+    """Whether the template gives the same text without this message."""
     with suppress(Exception):  # the template may insist on the order of the roles
-        others = [each for each in rendered.messages if each is not message]
+        others = [other for other in rendered.messages if other is not message]
         return chat.render(run.trainer, others, rendered.row, as_prompt=is_rl(run.trainer)) == rendered.text
     return False
 
 
-def _letters(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"\\[nrt]", " ", _TAG.sub(" ", text)))  # a tool's result may be escaped
+def _letters(text: str) -> str:
+    """The letters and digits of `text`. Markup, spaces and punctuation are a template's to change."""
+    plain = re.sub(r"\\[nrt]", " ", _TAG.sub(" ", text))  # a tool's result may be escaped
+    return "".join(re.findall(r"[^\W_]+", plain))

@@ -30,6 +30,8 @@ _PADDING_COLLATORS = (
 
 
 class Cut(NamedTuple):
+    """A truncation to `length` tokens, which are the last ones if it `keeps_end`."""
+
     length: int
     keeps_end: bool
 
@@ -54,17 +56,17 @@ class Collation:
 
 
 def collation(collator: Any) -> Collation | None:
-    """`None` for a collator that is not known to pass rows through."""
+    """What this collator does; `None` for one that is not known to pass rows through."""
     kind = collator if inspect.isfunction(collator) else type(collator)
     if (kind.__module__, kind.__name__) == ("trl.trainer.sft_trainer", "DataCollatorForLanguageModeling"):
         return _trl_collation(collator)
     if kind.__module__ != "transformers.data.data_collator":
         return None
     if kind.__name__ == "DataCollatorWithFlattening":
-        return Collation(frozenset({"input_ids", "labels"}), joins_rows=True, labels_from_ids=True)
+        return Collation(reads=frozenset({"input_ids", "labels"}), joins_rows=True, labels_from_ids=True)
     if kind.__name__ == "DataCollatorForLanguageModeling":
-        return Collation(_EVERY_COLUMN - {"labels"}, labels_from_ids=True)
-    return Collation(_EVERY_COLUMN) if kind.__name__ in _PADDING_COLLATORS else None
+        return Collation(reads=_EVERY_COLUMN - {"labels"}, labels_from_ids=True)
+    return Collation(reads=_EVERY_COLUMN) if kind.__name__ in _PADDING_COLLATORS else None
 
 
 def _trl_collation(collator: Any) -> Collation:
@@ -72,15 +74,22 @@ def _trl_collation(collator: Any) -> Collation:
     masks: tuple[str, ...] = ()
     if "completion_only_loss" in vars(collator):
         masks = ("completion_mask", "assistant_masks") if collator.completion_only_loss else ("assistant_masks",)
-    boundaries = ("seq_lengths",) if collator.padding_free or at_least("trl", "1.20") else ()
-    limit = None if collator.padding_free else getattr(collator, "max_length", None)
-    cut = Cut(limit, collator.truncation_mode == "keep_end") if limit else None
-    return Collation(frozenset({"input_ids", "labels", *masks, *boundaries}), masks, collator.padding_free, True, cut)
+    reads = {"input_ids", "labels", *masks}
+    if collator.padding_free or at_least("trl", "1.20"):
+        reads.add("seq_lengths")
+    cut = None
+    if not collator.padding_free and getattr(collator, "max_length", None):
+        cut = Cut(length=collator.max_length, keeps_end=collator.truncation_mode == "keep_end")
+    return Collation(
+        reads=frozenset(reads), masks=masks, joins_rows=collator.padding_free, labels_from_ids=True, cut=cut
+    )
 
 
 def loss_masks(trainer: Trainer) -> tuple[str, ...]:
     """The stored columns whose zeros are known to take a token out of the loss."""
-    known = None if has_own_loader(trainer) else collation(trainer.data_collator)
+    if has_own_loader(trainer):
+        return ()
+    known = collation(trainer.data_collator)
     return () if known is None else known.masks
 
 
@@ -103,7 +112,8 @@ def is_transformed(dataset: Any) -> bool:
 
 def _modules(trainer: Trainer, method: str) -> list[str]:
     """The modules that define `method` for this trainer, on the instance or anywhere in its classes."""
-    return [unsloth.original(str(getattr(each, "__module__", ""))) for each in user_code.definitions(trainer, method)]
+    definitions = user_code.definitions(trainer, method)
+    return [unsloth.original(str(getattr(definition, "__module__", ""))) for definition in definitions]
 
 
 def has_own_loader(trainer: Trainer) -> bool:
@@ -129,7 +139,7 @@ def has_upstream_loss(trainer: Trainer) -> bool:
 
 
 def collates_labels(trainer: Trainer) -> bool:
-    """False for TRL's trainers other than SFT, whose rows are prompts or pairs."""
+    """Whether a batch has labels. Not so in TRL's trainers other than SFT, whose rows are prompts or pairs."""
     return is_sft(trainer) or not any(module.startswith("trl.") for module in _modules(trainer, "compute_loss"))
 
 
@@ -142,7 +152,9 @@ def forward_settings(trainer: Trainer) -> Mapping[str, Any]:
     """What a training step adds to the batch. A key-value cache turns off the detection of packed documents."""
     flags = "activation_checkpointing", "gradient_checkpointing"  # asking the model itself may print a warning
     checkpointing = any(vars(owner).get(flag) for owner in (trainer.args, *trainer.model.modules()) for flag in flags)
-    return {"use_cache": False} if is_sft(trainer) or checkpointing or not has_upstream_loss(trainer) else {}
+    if is_sft(trainer) or checkpointing or not has_upstream_loss(trainer):
+        return {"use_cache": False}
+    return {}
 
 
 def wrap_training_collator(trainer: Trainer, wrap: Callable[[Any], Any]) -> bool:

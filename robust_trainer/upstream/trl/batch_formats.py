@@ -36,24 +36,37 @@ def token_rows(batch: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
             name: torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], dim=1)
             for name, part in (("input_ids", "ids"), ("attention_mask", "mask"))
         }
-    rows = []
+    all_ids = []
+    masks = []
     for part in labelled(batch):
-        ids, mask = part.get("input_ids"), part.get("attention_mask")
+        ids = part.get("input_ids")
+        mask = part.get("attention_mask")
         if not isinstance(ids, torch.Tensor) or ids.dim() != 2:
             return None
-        has_mask = isinstance(mask, torch.Tensor) and mask.shape == ids.shape
-        rows.append((ids, mask != 0 if has_mask else torch.ones_like(ids, dtype=torch.bool)))
-    width = max(ids.shape[1] for ids, _ in rows)
-    padded = [[pad(each, (0, width - each.shape[1])) for each in pair] for pair in rows]
-    return torch.cat([ids for ids, _ in padded]), torch.cat([mask for _, mask in padded])
+        all_ids.append(ids)
+        if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
+            masks.append(mask != 0)
+        else:
+            masks.append(torch.ones_like(ids, dtype=torch.bool))
+    return _stacked(all_ids), _stacked(masks)
+
+
+def _stacked(parts: list[torch.Tensor]) -> torch.Tensor:
+    """The rows of all parts, padded with zeros to the widest."""
+    width = max(part.shape[1] for part in parts)
+    return torch.cat([pad(part, (0, width - part.shape[1])) for part in parts])
 
 
 def shape(batch: Any) -> tuple[int, int]:
     """The rows of a batch and the tokens in each; 0 for what it does not tell."""
     if (rows := token_rows(batch)) is not None:
-        return len(rows[0]), rows[0].shape[1]
-    values = batch.values() if isinstance(batch, Mapping) else ()
-    return next((len(each) for each in values if isinstance(each, torch.Tensor) and each.dim()), 0), 0
+        ids, _ = rows
+        return len(ids), ids.shape[1]
+    if isinstance(batch, Mapping):
+        for value in batch.values():
+            if isinstance(value, torch.Tensor) and value.dim():
+                return len(value), 0
+    return 0, 0
 
 
 def prompt_part(batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -78,9 +91,12 @@ def at_full_length(batch: dict[str, Any], length: int | None) -> dict[str, Any]:
 
 
 def _after_prompt(batch: Mapping[str, torch.Tensor], side: str) -> dict[str, torch.Tensor]:
-    before, own = batch["prompt_attention_mask"], batch[f"{side}_attention_mask"]
+    prompt_mask = batch["prompt_attention_mask"]
+    answer_mask = batch[f"{side}_attention_mask"]
     ids = torch.cat([batch["prompt_input_ids"], batch[f"{side}_input_ids"]], dim=1)
-    return _rows(ids, torch.cat([before, own], dim=1), torch.cat([torch.zeros_like(before), own], dim=1))
+    attended = torch.cat([prompt_mask, answer_mask], dim=1)
+    supervised = torch.cat([torch.zeros_like(prompt_mask), answer_mask], dim=1)
+    return _rows(ids, attended, supervised)
 
 
 def _rows(ids: torch.Tensor, attended: torch.Tensor, supervised: torch.Tensor) -> dict[str, torch.Tensor]:

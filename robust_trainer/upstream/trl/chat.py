@@ -31,12 +31,16 @@ class TemplatedDataset:
 
 
 def templated_dataset(trainer: Trainer, named: Kwargs) -> TemplatedDataset:
-    """From the constructor's arguments. A script that formats or prepares the rows itself may not use the template."""
-    is_trls = any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
-    as_it_is = (getattr(trainer.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
-    if not is_trls or as_it_is or named.get("formatting_func") or user_code.overrides(trainer, "_prepare_dataset"):
+    """Finds that dataset among the constructor's arguments.
+
+    There is none where a script formats or prepares the rows itself, since it may not use the template.
+    """
+    is_trl_trainer = any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
+    skips_preparation = (getattr(trainer.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
+    prepares_itself = named.get("formatting_func") or user_code.overrides(trainer, "_prepare_dataset")
+    if not is_trl_trainer or skips_preparation or prepares_itself:
         return TemplatedDataset()
-    return TemplatedDataset(named.get("train_dataset"), trainer.train_dataset)
+    return TemplatedDataset(dataset=named.get("train_dataset"), prepared=trainer.train_dataset)
 
 
 def read(dataset: Any, numbers: list[int], columns: Iterable[str]) -> list[Row]:
@@ -52,42 +56,51 @@ def read(dataset: Any, numbers: list[int], columns: Iterable[str]) -> list[Row]:
 
 def prompt_and_answer(row: Row) -> tuple[list[int], list[int]] | None:
     """The tokens of a prepared row of DPO or KTO."""
-    prompt, answer = (next((row[name] for name in names if name in row), None) for names in (PROMPTS, _ANSWERS))
+    prompt = next((row[name] for name in PROMPTS if name in row), None)
+    answer = next((row[name] for name in _ANSWERS if name in row), None)
     return None if answer is None else (prompt or [], answer)
 
 
 def conversation(row: Row) -> list[Message]:
     """The messages of a row, in any of TRL's forms. Empty if it holds plain text."""
+    prompt = _messages(row, "prompt")
+    answer = _messages(row, "completion") or _messages(row, "chosen")
+    repeats_prompt = answer[: len(prompt)] == prompt
+    found = answer if repeats_prompt else prompt + answer
+    found = found or _messages(row, "messages") or _messages(row, "conversations")
+    return found if all("role" in message for message in found) else []
 
-    def messages(name: str) -> list[Message]:
-        cell = row.get(name)
-        turns = cell if isinstance(cell, list) and all(isinstance(each, dict) for each in cell) else []
-        return [{_SHAREGPT.get(key, key): value for key, value in each.items() if value is not None} for each in turns]
 
-    prompt, answer = messages("prompt"), messages("completion") or messages("chosen")
-    found = prompt * (answer[: len(prompt)] != prompt) + answer or messages("messages") or messages("conversations")
-    return found if all("role" in each for each in found) else []
+def _messages(row: Row, column: str) -> list[Message]:
+    turns = row.get(column)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return []
+    return [{_SHAREGPT.get(key, key): value for key, value in turn.items() if value is not None} for turn in turns]
 
 
 def has_template(trainer: Trainer) -> bool:
+    """Whether the trainer or its tokenizer has a chat template."""
     return bool(getattr(trainer, "chat_template", None) or getattr(trainer.processing_class, "chat_template", None))
 
 
 def render(trainer: Trainer, messages: list[Message], row: Row, as_prompt: bool = False) -> str:
     """`messages` as the trainer renders them for this row. A template may raise for what it was not written for."""
-    owner, tools, messages = trainer.processing_class, row.get("tools"), copy.deepcopy(messages)
-    for each in messages if hasattr(owner, "tokenizer") else ():  # a processor takes its text in parts
-        if isinstance(each.get("content"), str):
-            each["content"] = [{"type": "text", "text": each["content"]}]
-    settings = {
-        "chat_template": getattr(trainer, "chat_template", None),
-        "tools": (json.loads(tools) if isinstance(tools, str) else tools) or None,
-        **(getattr(trainer, "chat_template_kwargs", None) or {} if is_rl(trainer) else {}),
-        **(row.get("chat_template_kwargs") or {}),
-    }
+    owner = trainer.processing_class
+    messages = copy.deepcopy(messages)
+    if hasattr(owner, "tokenizer"):  # a processor takes its text in parts
+        for message in messages:
+            if isinstance(message.get("content"), str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
+    tools = row.get("tools")
+    if isinstance(tools, str):
+        tools = json.loads(tools)
+    settings = {"chat_template": getattr(trainer, "chat_template", None), "tools": tools or None}
+    if is_rl(trainer):
+        settings.update(getattr(trainer, "chat_template_kwargs", None) or {})
+    settings.update(row.get("chat_template_kwargs") or {})
     return str(owner.apply_chat_template(messages, tokenize=False, add_generation_prompt=as_prompt, **settings))
 
 
-def came_with(tokenizer: Any) -> bool:
+def has_published_template(tokenizer: Any) -> bool:
     """Whether the tokenizer still has the template with which it was published."""
     return bool(tokenizer.chat_template) and tokenizer.init_kwargs.get("chat_template") == tokenizer.chat_template

@@ -18,7 +18,7 @@ DERIVED = ("KL_", "ref_", "reference_")  # such columns depend on a row's neighb
 
 
 class Pairing(NamedTuple):
-    """One trainer's rows.
+    """The layout of one trainer's preference rows, and how they are truncated.
 
     Attributes:
         prompt: The column of the prompt; `None` where each answer includes it.
@@ -38,16 +38,21 @@ class Pairing(NamedTuple):
 
     @property
     def columns(self) -> list[str]:
+        """All the token columns that it names."""
         return [name for name in (self.prompt, *self.answers, self.kept) if name]
 
 
 def pairing(trainer: Trainer, columns: Collection[str]) -> Pairing | None:
-    """`None` where the rows are only tokenized in the collator, as those with images are."""
-    if not (answers := next((names for names in ANSWERS if all(name in columns for name in names)), None)):
+    """The layout of rows with these columns; `None` where only the collator tokenizes them, as with images."""
+    answers = next((names for names in ANSWERS if all(name in columns for name in names)), None)
+    if answers is None:
         return None
-    args, drops = vars(trainer.args), is_reward_model(trainer)
+    args = vars(trainer.args)
+    drops = is_reward_model(trainer)
     prompt = None if drops else next((name for name in PROMPTS if name in columns), None)
-    earlier = [("max_prompt_length", prompt), *(("max_completion_length", name) for name in answers if answers[1:])]
+    earlier = [("max_prompt_length", prompt)]
+    if len(answers) > 1:
+        earlier += [("max_completion_length", name) for name in answers]
     return Pairing(
         prompt=prompt,
         answers=answers,

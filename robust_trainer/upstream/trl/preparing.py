@@ -1,10 +1,12 @@
-"""What TRL's `_prepare_dataset` does to a dataset, observed without changing it.
+"""Observes what TRL's constructors do to a dataset, without changing it.
 
 Upstream keeps no handle on the tokenized rows that it packs, truncates or filters, nor on where a row came from.
-Pass-through wrappers, in place for the length of that one call, note both. Nothing is prepared twice, so the cache
-holds what stock puts there. SFT is expected to map a function called `truncate`; if it is not seen, the audit says so.
+Pass-through wrappers, in place for the length of one call of `_prepare_dataset`, note both. Nothing is prepared twice,
+so the cache holds what stock puts there. SFT is expected to map a function called `truncate`; if it is not seen, the
+audit says so.
 
-Lets a TRL trainer be built on an empty training set, so that `check()` and `train()` can say what is wrong.
+`construct` also lets a TRL trainer be built on an empty training set, so that `check()` and `train()` can say what is
+wrong.
 """
 
 import inspect
@@ -16,9 +18,10 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from ...incidents import CannotCheck, fault, finding
+from ...incidents import CannotCheck, fault
+from ...messages import data as data_messages
 from .. import unsloth, user_code
-from ..datasets import row_order
+from ..datasets import row_order, stored_places
 from ..kinds import Trainer, is_rl, is_sft
 from ..transformers.collation import Cut
 from ..transformers.seams import Seams
@@ -29,7 +32,7 @@ _UNPAIRED_AT_ONCE = 1000  # KTO makes two rows of each pair: first all the chose
 
 @dataclass
 class Preparation:
-    """One call of `_prepare_dataset`.
+    """The record of one call of `_prepare_dataset`.
 
     Attributes:
         key: `"train"`, `"eval"`, or the key of an evaluation set.
@@ -46,9 +49,9 @@ class Preparation:
     """
 
     key: str
-    given: Any
-    strategy: str | None
-    max_length: int | None
+    given: Any = None
+    strategy: str | None = None
+    max_length: int | None = None
     source: Any = None
     packed: Any = None
     prepared: Any = None
@@ -70,6 +73,7 @@ class Preparation:
         return replace(self, source=self.prepared, source_origins=self.origins, max_length=cut.length)
 
     def require_sources(self) -> None:
+        """Raises `CannotCheck` after `release`."""
         if self.released:
             raise CannotCheck("the unprepared rows were let go when training began")
 
@@ -79,13 +83,14 @@ class _Lineage:
 
     def __init__(self, given: Any, is_known: bool) -> None:
         self._given = given
-        self._stored: Indices | None = None
+        self._stored: Indices | None = None  # the origin of each row that the last `map` stored
         self._is_known = is_known and isinstance(given, Dataset)
 
     def of(self, dataset: Any) -> Indices | None:
+        """For each row of `dataset`, its index in the user's; `None` if that is not known."""
         if not self._is_known or not isinstance(dataset, Dataset):
             return None
-        order = np.arange(len(dataset)) if (moved := row_order(dataset)) is None else moved
+        order = stored_places(dataset)
         if self._stored is not None:
             return self._stored[order]
         if (given := row_order(self._given)) is None:
@@ -97,72 +102,96 @@ class _Lineage:
         return inverse[order]
 
     def mapped(self, before: Any, after: Any, is_unpairing: bool) -> None:
+        """Notes that `map` has made `after` of `before`."""
         if (origins := self.of(before)) is None or row_order(after) is not None:
             return
         if is_unpairing:
             parts = np.split(origins, range(_UNPAIRED_AT_ONCE, len(origins), _UNPAIRED_AT_ONCE))
             origins = np.concatenate([np.tile(part, 2) for part in parts])
-        self._stored, self._is_known = origins, len(origins) == len(after)
+        self._stored = origins
+        self._is_known = len(origins) == len(after)
+
+
+class _Observer:
+    """The wrappers that fill in one `Preparation`. Each gets the wrapped call, and then that call's arguments."""
+
+    def __init__(self, trainer: Trainer, record: Preparation) -> None:
+        self._trainer = trainer
+        self._record = record
+        self._depth = 0  # a step's own calls of `map` say nothing about the rows
+        self.lineage = _Lineage(record.given, is_known=not user_code.overrides(trainer, "_prepare_dataset"))
+
+    def on_pack(self, call: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        self._note_source(dataset)
+        self._record.packed = self._run(call, dataset, *args, **kwargs)
+        return self._record.packed
+
+    def on_filter(self, call: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._depth and not is_sft(self._trainer):
+            self._note_source(dataset)
+        return self._run(call, dataset, *args, **kwargs)
+
+    def on_map(self, call: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        function = args[0] if args else kwargs.get("function")
+        if _is_trl_function(function, "truncate") and self._record.strategy is None:
+            self._note_source(dataset)
+        result = self._run(call, dataset, *args, **kwargs)
+        if not self._depth:
+            is_unpairing = _is_trl_function(function, "_unpair_row") and (kwargs.get("num_proc") or 1) == 1
+            self.lineage.mapped(dataset, result, is_unpairing)
+        return result
+
+    def _note_source(self, dataset: Any) -> None:
+        self._record.source = dataset
+        self._record.source_origins = self.lineage.of(dataset)
+
+    def _run(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._depth += 1
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._depth -= 1
+
+
+def _is_trl_function(function: Any, name: str) -> bool:
+    return inspect.isfunction(function) and function.__module__.startswith("trl.") and function.__name__ == name
 
 
 def prepare(trainer: Trainer, records: list[Preparation], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `_prepare_dataset`. `records` gets what the constructor prepares, not what `evaluate` does later."""
-    if "callback_handler" in vars(trainer):
+    if "callback_handler" in vars(trainer):  # the constructor is done
         return call(*args, **kwargs)
-    given = dict(zip(inspect.signature(call).parameters, args, strict=False)) | kwargs
-    strategy = getattr(given.get("args"), "packing_strategy", None) if given.get("packing") else None
-    max_length = getattr(given.get("args"), "max_length", None)
-    if is_sft(trainer) and unsloth.has_rewritten(trainer):  # without packing, its cut is an `unseen_cut`
-        max_length = unsloth.length_limit(given.get("args")) if strategy else None
-    record = Preparation(str(given.get("dataset_name")), args[0], strategy, max_length)
-    lineage, depth = _Lineage(record.given, not user_code.overrides(trainer, "_prepare_dataset")), 0
-
-    def inner(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Runs a step whose own calls of `map` say nothing about the rows."""
-        nonlocal depth
-        depth += 1
-        try:
-            return step(*args, **kwargs)
-        finally:
-            depth -= 1
-
-    def note_source(dataset: Any) -> None:
-        record.source, record.source_origins = dataset, lineage.of(dataset)
-
-    def pack(step: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        note_source(dataset)
-        record.packed = inner(step, dataset, *args, **kwargs)
-        return record.packed
-
-    def filter_(step: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        if not depth and not is_sft(trainer):
-            note_source(dataset)
-        return inner(step, dataset, *args, **kwargs)
-
-    def map_(step: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        function = args[0] if args else kwargs.get("function")
-        name = function.__name__ if inspect.isfunction(function) and function.__module__.startswith("trl.") else None
-        if name == "truncate" and strategy is None:
-            note_source(dataset)
-        result = inner(step, dataset, *args, **kwargs)
-        if not depth:
-            lineage.mapped(dataset, result, name == "_unpair_row" and (kwargs.get("num_proc") or 1) == 1)
-        return result
-
+    arguments = dict(zip(inspect.signature(call).parameters, args, strict=False)) | kwargs
+    record = _new_record(trainer, args[0], arguments)
+    observer = _Observer(trainer, record)
+    # These wrap the class and the module, for this thread and this call only. No object of the trainer's can carry
+    # them: each step returns a new plain `Dataset`, so a subclass is lost after the first `map`; a wrapper on the
+    # instance would be copied, hashed into fingerprints and pickled for `num_proc` with the dataset; and
+    # `pack_dataset` is a global of TRL's module.
     with Seams(trainer) as seams:
-        seams.wrap_shared(Dataset, "map", map_)
-        seams.wrap_shared(Dataset, "filter", filter_)
+        seams.wrap_shared(Dataset, "map", observer.on_map)
+        seams.wrap_shared(Dataset, "filter", observer.on_filter)
         for module in {inspect.getmodule(cls) for cls in type(trainer).__mro__ if "_prepare_dataset" in vars(cls)}:
-            if strategy is not None and hasattr(module, "pack_dataset"):
-                seams.wrap_shared(module, "pack_dataset", pack)
+            if record.strategy is not None and hasattr(module, "pack_dataset"):
+                seams.wrap_shared(module, "pack_dataset", observer.on_pack)
         record.prepared = call(*args, **kwargs)
-    record.origins = None if strategy else lineage.of(record.prepared)
+    if not record.strategy:
+        record.origins = observer.lineage.of(record.prepared)
     records.append(record)
     return record.prepared
 
 
+def _new_record(trainer: Trainer, dataset: Any, arguments: dict[str, Any]) -> Preparation:
+    config = arguments.get("args")
+    strategy = getattr(config, "packing_strategy", None) if arguments.get("packing") else None
+    max_length = getattr(config, "max_length", None)
+    if is_sft(trainer) and unsloth.has_rewritten(trainer):  # without packing, its cut is an `unseen_cut`
+        max_length = unsloth.length_limit(config) if strategy else None
+    return Preparation(key=str(arguments.get("dataset_name")), given=dataset, strategy=strategy, max_length=max_length)
+
+
 class StandIn(Dataset):  # type: ignore[misc]
-    """The row that a constructor is shown in place of the first of none."""
+    """A dataset of one row, which a constructor is shown in place of an empty one."""
 
 
 def construct(trainer: Trainer, init: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -175,8 +204,7 @@ def construct(trainer: Trainer, init: Callable[..., None], args: tuple[Any, ...]
         if empty is None:
             raise
         if not is_sft(trainer) and not is_rl(trainer):
-            message = "the training set has 0 rows. Check the filters and the split that produced it."
-            raise fault(finding("no_training_steps", message, rows=0, rows_needed=1)) from None
+            raise fault(data_messages.no_rows_for_constructor()) from None
         row = {"prompt": ""} if is_rl(trainer) else {"messages": [{"role": "user", "content": ""}]}
         call.arguments["train_dataset"] = StandIn.from_list([row])
         init(*call.args, **call.kwargs)

@@ -9,7 +9,7 @@ import kit
 from kit import ranks
 from kit.faults import trained
 from kit.heads import PREFERENCE_KINDS, bert, edited, labelled, pairs, preferring, t5
-from robust_trainer.data.row_fingerprints import contents
+from robust_trainer.data.row_fingerprints import row_fingerprints
 from robust_trainer.data.table import Block, Table
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
@@ -62,8 +62,8 @@ def test_one_prompt_for_an_environment_is_no_fault():
     ids=str,
 )
 def test_cells_of_any_type_have_equal_fingerprints_only_if_they_are_equal(cells):
-    whole, _ = contents(Block(0, {}, {"x": pa.array(cells)}), ["x"])
-    part, _ = contents(Block(0, {}, {"x": pa.array(cells * 2)[5:]}), ["x"])
+    whole, _ = row_fingerprints(Block(0, {}, {"x": pa.array(cells)}), ["x"])
+    part, _ = row_fingerprints(Block(0, {}, {"x": pa.array(cells * 2)[5:]}), ["x"])
     assert len(set(whole)) == 4 and part.tolist() == whole[1:].tolist()
 
 
