@@ -11,7 +11,8 @@ from statistics import median
 from ..curves.curve import tail
 from ..curves.evaluations import evaluation_losses
 from ..curves.log import Log, Row
-from ..incidents import Incident, finding
+from ..incidents import Incident
+from ..messages import data as data_messages
 from ..messages import steps as step_messages
 from ..messages import weights as weight_messages
 from ..messages.training import learning_rate_zero
@@ -26,11 +27,7 @@ _MEMORISED, _MEMORISED_AT_ONCE, _LEARNT = 0.05, 0.5, 0.7
 
 def no_steps(log: Log) -> Iterator[Incident]:
     if log.global_step == 0 and log.last_step == 0:
-        yield finding(
-            "no_training_steps",
-            "the run took no step, so the model is as it was loaded.\nCheck that train() was called and that the data "
-            "fills one batch: dataloader_drop_last, and GRPO and RLOO always, drop a short one.",
-        )
+        yield data_messages.no_step_in_log()
 
 
 def dead_learning_rate(log: Log, rl: bool) -> Iterator[Incident]:
@@ -103,11 +100,7 @@ def _vanished_loss(log: Log, rows: Rows) -> Incident | None:
         return None
     step, earlier = zeros[0][0], [row.get("loss", 0.0) for _, row in rows[: -len(zeros)][-3:]]
     if not earlier and norms == {0.0}:
-        message = (
-            "the loss and the gradient norm were exactly 0 throughout, so the run learnt nothing.\n"
-            "Most likely every label is -100: check the response template, and that truncation leaves the answer."
-        )
-        return finding("no_supervised_tokens", message, step=step)
+        return data_messages.zero_loss_in_log(step)
     evaluated = [loss for at, loss in log.series("eval_loss") if at >= step]
     memorised = earlier and min(earlier) < (_MEMORISED if len(earlier) > 1 else _MEMORISED_AT_ONCE)  # it may round to 0
     if memorised or (evaluated and isfinite(evaluated[-1])) or (not earlier and norms != {None}):
