@@ -2,15 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..upstream.torch.tensors import Outline, edit_counts, saved_buffers
+from ..upstream.torch.tensors import ModelStructure, buffer_of, copy_all, edit_counts, saved_buffers
 
 _LARGEST = 1 << 20  # elements; larger buffers are tables and quantized weights, not statistics
-Place = tuple[nn.Module, str]
+
+
+class _Place(NamedTuple):
+    """Where a buffer is registered. A forward pass may put another tensor there."""
+
+    module: nn.Module
+    name: str
+
+
+_Buffers = dict[_Place, torch.Tensor]
 
 
 class RunningBuffers:
@@ -22,87 +31,94 @@ class RunningBuffers:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._copies: dict[Place, torch.Tensor] = {}
-        self._first_seen: dict[Place, tuple[torch.Tensor, list[int]]] | None = None
-        self._settled = False
-        self._survey()
+        self._start_over()
 
     def save(self) -> None:
-        """Call before a step's first forward pass."""
-        if not self._outline.is_current():
-            self._survey()
+        """Copies the buffers. Call it before a step's first forward pass."""
+        if not self._structure.is_current():
+            self._start_over()
         if not self._places:
             return
-        live = {place: each for place in self._places if (each := _at(place)) is not None}
-        if not self._settled:
-            live = self._settle(live)
-        if [(place, _kind(each)) for place, each in live.items()] != [(at, _kind(c)) for at, c in self._copies.items()]:
-            self._copies = {place: each.detach().clone() for place, each in live.items()}
-            return
-        for kind in {(each.dtype, each.device) for each in live.values()}:  # one fused kernel for each
-            places = [place for place, each in live.items() if (each.dtype, each.device) == kind]
-            torch._foreach_copy_([self._copies[at] for at in places], [live[at].detach() for at in places])
+        live = _buffers_at(self._places)
+        if self._saves == 0:
+            self._at_first_save = {place: (buffer, edit_counts([buffer])) for place, buffer in live.items()}
+        elif self._saves == 1:
+            live = {place: buffer for place, buffer in live.items() if self._is_running(place, buffer)}
+            self._places = list(live)
+            self._copies = {}
+            self._at_first_save = {}
+        self._saves += 1
+
+        if _formats(live) == _formats(self._copies):
+            copy_all(sources=list(live.values()), targets=list(self._copies.values()))
+        else:
+            self._copies = _cloned(live)
 
     @torch.no_grad()
     def restore(self) -> None:
         """Undoes what the step's forward passes wrote."""
-        for place, copy in self._copies.items():
-            if (live := _at(place)) is not None and _kind(live) == _kind(copy):
+        for place, live in _buffers_at(list(self._copies)).items():
+            copy = self._copies[place]
+            if _format(live) == _format(copy):
                 live.copy_(copy)
-            elif live is not None:
-                setattr(*place, copy.clone())
+            else:
+                setattr(place.module, place.name, copy.clone())
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """`restore`, for the length of the block."""
-        now = {place: live.detach().clone() for place in self._copies if (live := _at(place)) is not None}
+        """Undoes it for the length of the block."""
+        present = _cloned(_buffers_at(list(self._copies)))
         self.restore()
         try:
             yield
         finally:
-            self._copies = now
+            self._copies = present
             self.restore()
 
-    def _survey(self) -> None:
-        self._outline = Outline(self._model)
+    def _start_over(self) -> None:
+        self._structure = ModelStructure(self._model)
         self._places = [
-            (module, name)
+            _Place(module, name)
             for module, name in saved_buffers(self._model)
             if _keeps_statistics(module) or _is_small_float(getattr(module, name))
         ]
-        self._copies, self._first_seen, self._settled = {}, None, False
+        self._copies: _Buffers = {}
+        self._saves = 0
+        self._at_first_save: dict[_Place, tuple[torch.Tensor, list[int]]] = {}  # each tensor, and its edit count
 
-    def _settle(self, live: dict[Place, torch.Tensor]) -> dict[Place, torch.Tensor]:
-        if (seen := self._first_seen) is None:
-            self._first_seen = {place: (each, edit_counts([each])) for place, each in live.items()}
-            return live
-
-        def is_still(place: Place, now: torch.Tensor) -> bool:
-            first, edits = seen.get(place, (None, []))
-            copy = self._copies.get(place)
-            untouched = now is first and edit_counts([now]) == edits
-            return untouched and copy is not None and _kind(now) == _kind(copy) and now.equal(copy)
-
-        live = {place: each for place, each in live.items() if _keeps_statistics(place[0]) or not is_still(place, each)}
-        self._places, self._copies, self._first_seen, self._settled = list(live), {}, None, True
-        return live
+    def _is_running(self, place: _Place, buffer: torch.Tensor) -> bool:
+        """Whether the first step has changed this buffer, or a later one may."""
+        if _keeps_statistics(place.module) or place not in self._at_first_save or place not in self._copies:
+            return True
+        first, edits = self._at_first_save[place]
+        if buffer is not first or edit_counts([buffer]) != edits:
+            return True
+        copy = self._copies[place]
+        return _format(buffer) != _format(copy) or not buffer.equal(copy)
 
 
-def _at(place: Place) -> torch.Tensor | None:
-    module, name = place
-    buffer = module._buffers[name] if name in module._buffers else None  # noqa: SIM401 (a scripted module has no `get`)
-    return None if buffer is None or nn.parameter.is_lazy(buffer) else buffer
+def _buffers_at(places: list[_Place]) -> _Buffers:
+    found = {place: buffer_of(place.module, place.name) for place in places}
+    return {place: buffer for place, buffer in found.items() if buffer is not None}
 
 
-def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _cloned(buffers: _Buffers) -> _Buffers:
+    return {place: buffer.detach().clone() for place, buffer in buffers.items()}
+
+
+def _format(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
+def _formats(buffers: _Buffers) -> list[tuple[_Place, tuple[Any, ...]]]:
+    return [(place, _format(buffer)) for place, buffer in buffers.items()]
+
+
 def _keeps_statistics(module: nn.Module) -> bool:
-    """A norm layer, or an observer of quantization-aware training, which may be switched on at any step."""
+    """Whether it is a norm layer, or an observer of quantization-aware training, which any step may switch on."""
     return bool(getattr(module, "track_running_stats", False)) or type(module).__module__.startswith("torch.ao.")
 
 
 def _is_small_float(buffer: torch.Tensor) -> bool:
-    plain = type(buffer) is torch.Tensor and not buffer.is_meta and not buffer.is_sparse
-    return plain and (buffer.is_floating_point() or buffer.is_complex()) and buffer.numel() <= _LARGEST
+    is_plain = type(buffer) is torch.Tensor and not buffer.is_meta and not buffer.is_sparse
+    return is_plain and (buffer.is_floating_point() or buffer.is_complex()) and buffer.numel() <= _LARGEST

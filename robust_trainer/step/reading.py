@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -10,63 +11,116 @@ from ..runtime.ranks import Ranks
 from ..upstream.torch.tensors import local
 
 
-class Reading(NamedTuple):
-    """One attempt at a step. Only `own_losses` differs between ranks.
+class Flags(NamedTuple):
+    """What the ranks tell each other with a step. In a `Reading`, a flag is set if any rank has set it.
+
+    Which collectives follow depends on these, so that it never depends on what one rank alone has.
+
+    Attributes:
+        has_findings: A check has found something that the other ranks have yet to hear of.
+        callbacks_see_gradients: A callback runs between the gradient norm and the update.
+        has_signal: A signal has come that asks the process to end.
+    """
+
+    has_findings: bool = False
+    callbacks_see_gradients: bool = False
+    has_signal: bool = False
+
+
+_NO_FLAGS = Flags()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The numbers of one attempt at a step. Only `own_losses` differs between ranks.
 
     Attributes:
         own_losses: This rank's micro-batch losses, as scaled for accumulation.
         loss: The sum of the finite losses, averaged over the ranks.
-        norm: The largest finite gradient norm.
-        bad_losses: For each rank, how many losses were not finite.
-        bad_gradients: The ranks whose gradient norm was not finite.
-        flags: For each flag, whether any rank raised it.
-        counts: For each rank, the counts that it sent along.
+        grad_norm: The largest finite gradient norm; 0 if there is none.
+        bad_losses_by_rank: How many losses were not finite.
+        ranks_with_bad_gradients: Those whose gradient norm was not finite.
+        counts_by_rank: The counts that each rank sent along.
     """
 
     own_losses: list[float]
     loss: float
-    norm: float
-    bad_losses: list[int]
-    bad_gradients: list[int]
-    flags: Sequence[bool]
-    counts: list[list[float]]
+    grad_norm: float
+    bad_losses_by_rank: list[int]
+    ranks_with_bad_gradients: list[int]
+    flags: Flags
+    counts_by_rank: list[list[float]]
 
     @property
-    def bad_loss_ranks(self) -> list[int]:
-        return [rank for rank, count in enumerate(self.bad_losses) if count]
+    def micro_batches(self) -> int:
+        """How many the step had, over all ranks."""
+        return len(self.own_losses) * len(self.bad_losses_by_rank)
+
+    @property
+    def bad_losses(self) -> int:
+        """How many of them had no finite loss."""
+        return sum(self.bad_losses_by_rank)
+
+    @property
+    def ranks_with_bad_loss(self) -> list[int]:
+        """The ranks that had one of those."""
+        return [rank for rank, count in enumerate(self.bad_losses_by_rank) if count]
 
 
-def read(ranks: Ranks, norm: Any, losses: list[Any], flags: Sequence[bool] = (), counts: Sequence[Any] = ()) -> Reading:
-    """Every rank must call this, with the same number of `flags` and of `counts`."""
-    values = torch.stack([_scalar(each, ranks.device) for each in (norm, *losses, *counts)])
-    end = 1 + len(losses)
+def read(ranks: Ranks, norm: Any, losses: list[Any], flags: Flags = _NO_FLAGS, counts: Sequence[Any] = ()) -> Reading:
+    """Brings a step's numbers to the host. Every rank must call this, with the same number of `counts`."""
+    values = torch.stack([_scalar(value, ranks.device) for value in (norm, *losses, *counts)])
     if ranks.world == 1:
-        host = values.tolist()
-        own, good = host[1:end], math.isfinite(host[0])
-        finite, norm = list(filter(math.isfinite, own)), host[0] if good else 0.0
-        return Reading(own, sum(finite), norm, [len(own) - len(finite)], [0] * (not good), flags, [host[end:]])
+        return _read_alone(values, len(losses), flags)
+    return _read_together(ranks, values.float(), len(losses), flags)
 
-    values = values.float()
-    bad = values.isfinite().logical_not_().float()
-    bits = values.new_full((1,), sum(flag << at for at, flag in enumerate(flags)))
-    clean = values.nan_to_num(0.0, 0.0, 0.0)
-    row = torch.cat([clean[:1], bad[:1], clean[1:end].sum(0, True), bad[1:end].sum(0, True), bits, clean[end:]])
-    host = torch.cat([values[1:end], ranks.table(row).flatten()]).tolist()
-    rows = [host[at : at + len(row)] for at in range(len(losses), len(host), len(row))]
+
+def _read_alone(values: torch.Tensor, micro_batches: int, flags: Flags) -> Reading:
+    norm, *rest = values.tolist()
+    losses = rest[:micro_batches]
+    finite_losses = [loss for loss in losses if math.isfinite(loss)]
     return Reading(
-        own_losses=host[: len(losses)],
-        loss=sum(each[2] for each in rows) / ranks.world,
-        norm=max(each[0] for each in rows),
-        bad_losses=[int(each[3]) for each in rows],
-        bad_gradients=[rank for rank, each in enumerate(rows) if each[1]],
-        flags=[any(int(each[4]) >> at & 1 for each in rows) for at in range(len(flags))],
-        counts=[each[5:] for each in rows],
+        own_losses=losses,
+        loss=sum(finite_losses),
+        grad_norm=norm if math.isfinite(norm) else 0.0,
+        bad_losses_by_rank=[len(losses) - len(finite_losses)],
+        ranks_with_bad_gradients=[] if math.isfinite(norm) else [0],
+        flags=flags,
+        counts_by_rank=[rest[micro_batches:]],
+    )
+
+
+def _read_together(ranks: Ranks, values: torch.Tensor, micro_batches: int, flags: Flags) -> Reading:
+    """Each rank sends one row. No NaN is in it, because some devices cannot sum one."""
+    norm = slice(0, 1)
+    losses = slice(1, 1 + micro_batches)
+    counts = slice(1 + micro_batches, None)
+    finite = values.nan_to_num(0.0, 0.0, 0.0)
+    is_bad = values.isfinite().logical_not_().float()
+    # One number can be filled in on the device, where a list would be copied to it, which waits.
+    flag_bits = values.new_full((1,), sum(flag << bit for bit, flag in enumerate(flags)))
+    loss_sum = finite[losses].sum(0, keepdim=True)
+    bad_loss_count = is_bad[losses].sum(0, keepdim=True)
+    row = torch.cat([finite[norm], is_bad[norm], loss_sum, bad_loss_count, flag_bits, finite[counts]])
+
+    on_host = torch.cat([values[losses], ranks.table(row).flatten()]).tolist()
+    rows = [on_host[start : start + len(row)] for start in range(micro_batches, len(on_host), len(row))]
+    norms, bad_norms, loss_sums, bad_loss_counts, everyones_bits, *count_columns = zip(*rows, strict=True)
+    return Reading(
+        own_losses=on_host[:micro_batches],
+        loss=sum(loss_sums) / ranks.world,
+        grad_norm=max(norms),
+        bad_losses_by_rank=[int(count) for count in bad_loss_counts],
+        ranks_with_bad_gradients=[rank for rank, is_bad_norm in enumerate(bad_norms) if is_bad_norm],
+        flags=Flags(*(any(int(bits) >> bit & 1 for bits in everyones_bits) for bit in range(len(flags)))),
+        counts_by_rank=[[column[rank] for column in count_columns] for rank in range(ranks.world)],
     )
 
 
 def _scalar(value: Any, device: torch.device) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         return torch.full((), float(value), device=device)
-    tensor = value if type(value) is torch.Tensor else local(value)  # a sharded norm is not finite if a part is not
-    tensor = tensor.mean() if tensor.dim() else tensor
-    return tensor if tensor.device == device else tensor.to(device)
+    tensor = local(value)  # a sharded norm is not finite if a part is not
+    if tensor.dim():
+        tensor = tensor.mean()
+    return tensor.to(device)

@@ -22,8 +22,8 @@ from ..upstream.kinds import RlTrainer, is_rl
 from ..upstream.torch.tensors import edit_counts
 from ..upstream.transformers.seams import Args, Argument, Kwargs, Seam, Seams
 from ..upstream.trl import rl
+from . import faulty_rows
 from .metrics import Meter
-from .nan_source import blame
 
 _ROUNDING = 1e-6  # totals that differ by less than this share of their size are the same reward
 
@@ -43,46 +43,53 @@ def repair(rewards: torch.Tensor, group_size: int) -> torch.Tensor:
 def groups_with_signal(rewards: torch.Tensor, weights: torch.Tensor, group_size: int) -> torch.Tensor:
     """How many groups hold completions whose total rewards differ. Advantages would not do: rounding makes some."""
     totals = (rewards * weights).nansum(1).masked_fill(rewards.isnan().all(1), math.nan).view(-1, group_size)
-    lowest, highest = totals.nan_to_num(math.inf).amin(1), totals.nan_to_num(-math.inf).amax(1)
+    lowest = totals.nan_to_num(math.inf).amin(1)
+    highest = totals.nan_to_num(-math.inf).amax(1)
     return (highest - lowest > _ROUNDING * highest.abs()).sum()
 
 
-@dataclass
-class Scored:
-    """One call of the reward functions.
+@dataclass(frozen=True, kw_only=True)
+class ScoredRollout:
+    """What one call of the reward functions gave.
 
     Attributes:
         raw: This rank's rewards before the repair.
         faulty: Which of them were NaN or Inf, as opposed to finite or `None`.
         completions: This rank's, like the dataset's `rows` that they answer.
-        names: Of the functions.
-        groups: Over all ranks, like `with_signal` and `truncated`.
+        functions: The names of the reward functions.
+        groups: Their number over all ranks, like `groups_with_signal` and `truncated_share`.
     """
 
     raw: torch.Tensor
     faulty: torch.Tensor
     completions: list[Any]
     rows: list[Any]
-    names: list[str]
+    functions: list[str]
     groups: int
-    with_signal: torch.Tensor
-    truncated: float | None
+    groups_with_signal: torch.Tensor
+    truncated_share: float | None
 
     def fault_count(self) -> torch.Tensor:
+        """How many of this rank's completions got a non-finite reward."""
         return self.faulty.any(1).sum()
 
     def incidents(self, search: RowSearch | None) -> Iterator[Incident]:
         """One `non_finite_reward` for each function that failed on this rank. An evaluation has no `search`."""
-        for name, values, faulty in zip(self.names, self.raw.T.tolist(), self.faulty.T.tolist(), strict=True):
-            if rows := [row for row, bad in enumerate(faulty) if bad]:
-                value, text, count = values[rows[0]], shorten(_text(self.completions[rows[0]])), len(rows)
-                found = messages.non_finite_reward(
-                    function=name, value=value, completion=text, count=count, completions=len(values)
-                )
-                if search is not None:
-                    guilty = [self.rows[row] for row in rows]
-                    found = blame(functools.partial(search.of_prompts, guilty)).added_to(found)
-                yield found
+        for function, values, faulty in zip(self.functions, self.raw.T.tolist(), self.faulty.T.tolist(), strict=True):
+            failures = [index for index, is_faulty in enumerate(faulty) if is_faulty]
+            if not failures:
+                continue
+            incident = messages.non_finite_reward(
+                function=function,
+                value=values[failures[0]],
+                completion=shorten(_text(self.completions[failures[0]])),
+                count=len(failures),
+                completions=len(values),
+            )
+            if search is not None:
+                rows = [self.rows[index] for index in failures]
+                incident = faulty_rows.find(functools.partial(search.of_prompts, rows)).added_to(incident)
+            yield incident
 
 
 class Rewards:
@@ -90,52 +97,68 @@ class Rewards:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._lists: list[list[Scored]] = []
-        self._weights: tuple[object, torch.Tensor] | None = None
+        self._collectors: list[list[ScoredRollout]] = []  # one for each open `collected` block
+        self._weights = torch.empty(0)  # the functions' weights, on the rewards' device
+        self._weights_version: object = None
 
     @contextmanager
-    def collected(self) -> Iterator[list[Scored]]:
-        """A list that gets the rollouts scored in the block. Those of an inner block go to its list alone."""
+    def collected(self) -> Iterator[list[ScoredRollout]]:
+        """Yields a list that gets the rollouts scored in the block. Those of an inner block go to its list alone."""
         trainer = self._context.trainer
         with Seams(trainer) as seams:
-            if is_rl(trainer) and not self._lists:
+            if is_rl(trainer) and not self._collectors:
                 seams.around(Seam.REWARDS, functools.partial(self._score, trainer))
-            self._lists.append([])
-            seams.callback(self._lists.pop)
-            yield self._lists[-1]
+            self._collectors.append([])
+            seams.callback(self._collectors.pop)
+            yield self._collectors[-1]
 
     def _score(self, trainer: RlTrainer, call: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         functions = trainer.reward_funcs
         nones: list[list[int]] = [[] for _ in functions]
-        trainer.reward_funcs = [_noting_nones(*pair) for pair in zip(functions, nones, strict=True)]
+        trainer.reward_funcs = [_noting_nones(function, rows) for function, rows in zip(functions, nones, strict=True)]
         try:
             with self._context.progress.doing("reward functions"):
-                gathered = call(*args, **kwargs)
+                rewards = call(*args, **kwargs)
         finally:
             trainer.reward_funcs = functions
         with self._context.checks.optional("The check of the rewards"):  # a subclass may score in a shape of its own
-            gathered = self._inspect(trainer, gathered, args, kwargs, nones)
-        return gathered
+            rewards = self._collect_and_repair(trainer, rewards, args, kwargs, nones)
+        return rewards
 
-    def _inspect(
+    def _collect_and_repair(
         self, trainer: RlTrainer, gathered: torch.Tensor, args: Args, kwargs: Kwargs, nones: list[list[int]]
     ) -> torch.Tensor:
-        completions, inputs = Argument.COMPLETIONS.of(args, kwargs), Argument.SCORED_ROWS.of(args, kwargs)
+        """Takes the rewards of all ranks. `nones` lists, for each function, where it returned `None` on this one."""
+        completions = Argument.COMPLETIONS.of(args, kwargs)
         raw = gathered.narrow(0, trainer.accelerator.process_index * len(completions), len(completions))
         faulty = raw.isfinite().logical_not_()
         for column, rows in enumerate(nones):
             for row in rows:
                 faulty[row, column].fill_(False)
-        # A copy to the device is a sync, so one is made only when a schedule has changed the weights.
-        edition = id(trainer.reward_weights), edit_counts([trainer.reward_weights])
-        if self._weights is None or self._weights[0] != edition:
-            self._weights = edition, trainer.reward_weights.to(gathered.device)
-        size, names = rl.group_size(trainer), trainer.reward_func_names
-        rewards = repair(gathered, size)
-        with_signal = groups_with_signal(rewards, self._weights[1], size)
-        groups, truncated = len(rewards) // size, rl.truncated_share(trainer)
-        self._lists[-1].append(Scored(raw, faulty, completions, inputs, names, groups, with_signal, truncated))
-        return rewards
+
+        weights = self._weights_on(trainer, gathered.device)
+        group_size = rl.group_size(trainer)
+        repaired = repair(gathered, group_size)
+        rollout = ScoredRollout(
+            raw=raw,
+            faulty=faulty,
+            completions=completions,
+            rows=Argument.SCORED_ROWS.of(args, kwargs),
+            functions=trainer.reward_func_names,
+            groups=len(repaired) // group_size,
+            groups_with_signal=groups_with_signal(repaired, weights, group_size),
+            truncated_share=rl.truncated_share(trainer),
+        )
+        self._collectors[-1].append(rollout)
+        return repaired
+
+    def _weights_on(self, trainer: RlTrainer, device: torch.device) -> torch.Tensor:
+        """A copy to the device is a sync, so one is made only when a schedule has changed the weights."""
+        version = (id(trainer.reward_weights), edit_counts([trainer.reward_weights]))
+        if version != self._weights_version:
+            self._weights = trainer.reward_weights.to(device)
+            self._weights_version = version
+        return self._weights
 
 
 class RolloutCounter:
@@ -143,32 +166,39 @@ class RolloutCounter:
 
     Attributes:
         latest: The number of the latest rollout; `None` if there has been none.
-        has_signal: Whether any of its groups had rewards that differ.
+        has_reward_signal: Whether any of its groups had rewards that differ.
     """
 
-    def __init__(self, context: Context, meter: Meter, scored: list[Scored]) -> None:
-        self._context, self._meter, self._scored = context, meter, scored
+    def __init__(self, context: Context, meter: Meter, rollouts: list[ScoredRollout]) -> None:
+        self._context = context
+        self._meter = meter
+        self._rollouts = rollouts
         self.latest: int | None = None
-        self.has_signal = True
+        self.has_reward_signal = True
 
     def counts(self) -> list[torch.Tensor]:
-        """Two for each new rollout, to be read with the step."""
-        return [count for each in self._scored for count in (each.fault_count(), each.with_signal)]
+        """Two counts for each new rollout, to be read with the step: its faults, and its groups with signal."""
+        return [count for rollout in self._rollouts for count in (rollout.fault_count(), rollout.groups_with_signal)]
 
-    def take(self, counts: list[list[float]]) -> None:
-        """Takes the `counts` as every rank sent them."""
-        checks, step = self._context.checks, self._context.steps_done + 1
-        for index, scored in enumerate(self._scored):
-            faults, with_signal = sum(each[2 * index] for each in counts), counts[0][2 * index + 1]
-            completions = len(scored.raw) * len(counts)
-            self.latest, self.has_signal = (self.latest or 0) + 1, with_signal > 0
+    def take(self, counts_by_rank: list[list[float]]) -> None:
+        """Takes those counts as every rank sent them. Every rank must call this."""
+        checks = self._context.checks
+        step = self._context.steps_done + 1
+        for index, rollout in enumerate(self._rollouts):
+            faults = sum(counts[2 * index] for counts in counts_by_rank)
+            with_signal = counts_by_rank[0][2 * index + 1]  # the same on every rank
+            completions = len(rollout.raw) * len(counts_by_rank)
+            truncated = None
+            if rollout.truncated_share is not None:
+                truncated = rollout.truncated_share * completions
+            self.latest = (self.latest or 0) + 1
+            self.has_reward_signal = with_signal > 0
             self._meter.add_rewards(faults, completions)
-            truncated = None if scored.truncated is None else scored.truncated * completions
-            checks.call("on_rollout", step, Rollout(scored.groups, with_signal, completions, truncated))
+            checks.call("on_rollout", step, Rollout(rollout.groups, with_signal, completions, truncated))
             if faults:
-                checks.post(scored.incidents(self._context.rows), step)
+                checks.post(rollout.incidents(self._context.rows), step)
                 checks.exchange()
-        self._scored.clear()
+        self._rollouts.clear()
 
 
 def _noting_nones(function: Any, rows: list[int]) -> Any:

@@ -1,4 +1,4 @@
-"""Scans a trainer's weights against what they hold by design."""
+"""Scans a trainer's weights for NaN and Inf, beyond the infinities that they hold by design."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -21,59 +21,45 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 def take_baseline(context: Context) -> None:
-    """Every rank must call this."""
-    tensors = _trained_with(context)
+    """Notes the non-finite values that the weights hold before the first step. Every rank must call this."""
+    tensors = _all_weights(context)
     counts = _scan(context, tensors)
     if context.engine.sharded:  # a rank may later see a shard or the whole tensor, so counts cannot be compared
-        everyones = (item for each in context.ranks.gather(counts) for item in each.items())
-        counts = {name: Count(*(math.inf if each else 0 for each in count)) for name, count in everyones}
+        by_rank = context.ranks.gather(counts)
+        counts = {name: _without_bound(count) for of_rank in by_rank for name, count in of_rank.items()}
     context.memory.batches_tracked = proof.batches_tracked(context.trainer.model)
     context.memory.baseline = Baseline(tensors, counts)
 
 
 def scan_together(context: Context) -> Incident | None:
-    """`non_finite_weights`, if any rank has new non-finite values. Every rank must call this."""
-    tensors = _trained_with(context)
-    bad = _bad(context, tensors, tensors)
-    if not _any_rank(context, bool(bad)):
+    """Gives `non_finite_weights` if any rank has new non-finite values. Every rank must call this."""
+    tensors = _all_weights(context)
+    bad_names = _newly_bad(context, tensors, live=tensors)
+    if not _any_rank_is_bad(context, bool(bad_names)):
         return None
-    reports = context.ranks.gather((bad, _cause(context, tensors, bad)))
+    reports = context.ranks.gather((bad_names, _likely_cause(context, tensors, bad_names)))
     ranks = [rank for rank, (names, _) in enumerate(reports) if names]
-    names = list(dict.fromkeys(name for each, _ in reports for name in each))
-    return _incident(context, names, reports[ranks[0]][1], ranks)
-
-
-def _any_rank(context: Context, is_bad: bool) -> bool:
-    """Whether any rank has bad weights. The same collective shows whether the replicas are still the same."""
-    ranks, sums = context.ranks, {}
-    if ranks.world == 1 or context.engine.sharded:
-        return ranks.any(is_bad)
-    compares = context.config.wants("replicas_diverged") and not context.journal.has("replicas_diverged")
-    with context.checks.optional("The comparison of the replicas"):
-        sums = replicas.checksums(context.trainer.model) if compares else {}
-    total = replicas.total(sums, ranks.device)
-    flags, totals = ranks.table(torch.stack([total.new_full((), is_bad), total])).T.tolist()
-    if len(set(totals)) > 1 and not any(flags):
-        everyones = ranks.gather({name: int(each) for name, each in sums.items()})
-        context.journal.record_all(filter(None, [replicas.diverged(everyones, context.steps_done)]))
-    return any(flags)
+    all_names = list(dict.fromkeys(name for names, _ in reports for name in names))
+    _, cause = reports[ranks[0]]
+    return _incident(context, all_names, cause, ranks)
 
 
 def are_finite(context: Context) -> bool:
-    """Whether this rank's weights are."""
+    """Whether this rank's weights are finite."""
     return _scan_alone(context, None) is None
 
 
 def optimizer_is_finite(context: Context) -> bool:
-    """Whether the optimizer state is that this rank would save."""
+    """Whether the optimizer state that this rank would save is finite."""
     args = context.trainer.args
     if args.save_only_model or not (args.should_save or context.engine.takes_model_apart):
         return True
-    return not _scan(context, dict(flattened(dict(enumerate(optimizer.states(context.trainer))))))
+    states = dict(enumerate(optimizer.states(context.trainer)))
+    return not _scan(context, dict(flattened(states)))
 
 
 def save_if_finite(context: Context, save: Callable[[], Any], on_refusal: Callable[[], None]) -> Any:
-    """Runs `save_model`. Users call that on one rank, so nothing here may wait for the others."""
+    """Runs `save_model` unless the weights are bad. Users call that on one rank, so nothing here waits for others."""
 
     def write(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         incident = _scan_alone(context, Argument.STATE_DICT.of(args, kwargs))
@@ -89,25 +75,59 @@ def save_if_finite(context: Context, save: Callable[[], Any], on_refusal: Callab
         return save()
 
 
-def _trained_with(context: Context) -> dict[str, torch.Tensor]:
+def _without_bound(count: Count) -> Count:
+    """Allows any number of each kind of value that `count` has at all."""
+    return Count(*(math.inf if number else 0 for number in count))
+
+
+def _any_rank_is_bad(context: Context, is_bad: bool) -> bool:
+    """Whether any rank has bad weights. The same collective shows whether the replicas are still the same."""
+    ranks = context.ranks
+    if ranks.world == 1 or context.engine.sharded:
+        return ranks.any(is_bad)
+
+    checksums = {}
+    if context.config.wants("replicas_diverged") and not context.journal.has("replicas_diverged"):
+        with context.checks.optional("The comparison of the replicas"):
+            checksums = replicas.checksums(context.trainer.model)
+    total = replicas.total(checksums, ranks.device)
+    flags, totals = ranks.table(torch.stack([total.new_full((), is_bad), total])).T.tolist()
+    if any(flags):
+        return True
+    if len(set(totals)) > 1:
+        by_rank = ranks.gather({name: int(checksum) for name, checksum in checksums.items()})
+        if incident := replicas.diverged(by_rank, context.steps_done):
+            context.journal.record(incident)
+    return False
+
+
+def _all_weights(context: Context) -> dict[str, torch.Tensor]:
     """The model's weights, and those that only the optimizer holds."""
-    trainer, weights = context.trainer, named_weights(context.trainer.model)
-    holds_others = not {*map(id, optimizer.held_weights(trainer))} <= {*map(id, weights.values())}  # spares a walk
-    outside = optimizer.outside_weights(trainer) if holds_others and not context.engine.takes_model_apart else []
-    others = {f"the optimizer's parameter {number} outside the model": each for number, each in enumerate(outside)}
-    return weights | others
+    trainer = context.trainer
+    weights = named_weights(trainer.model)
+    if context.engine.takes_model_apart:
+        return weights
+    known = {id(weight) for weight in weights.values()}
+    if all(id(weight) in known for weight in optimizer.held_weights(trainer)):  # spares a walk through the model
+        return weights
+    for number, weight in enumerate(optimizer.outside_weights(trainer)):
+        weights[f"the optimizer's parameter {number} outside the model"] = weight
+    return weights
 
 
 def _scan_alone(context: Context, gathered: Tensors | None) -> Incident | None:
     """Scans this rank's weights, or a state dict that upstream has `gathered`."""
-    live = tensors = named_weights(context.trainer.model)
+    live = named_weights(context.trainer.model)
+    tensors = live
     if gathered is not None:
-        tensors = {plain: each for name, each in gathered.items() if (plain := plain_name(name)) in live}
-    bad = _bad(context, tensors, live)
-    return _incident(context, bad, _cause(context, live, bad), [context.ranks.rank]) if bad else None
+        tensors = {plain_name(name): tensor for name, tensor in gathered.items() if plain_name(name) in live}
+    bad_names = _newly_bad(context, tensors, live)
+    if not bad_names:
+        return None
+    return _incident(context, bad_names, _likely_cause(context, live, bad_names), [context.ranks.rank])
 
 
-def _bad(context: Context, tensors: Tensors, live: Tensors) -> list[str]:
+def _newly_bad(context: Context, tensors: Tensors, live: Tensors) -> list[str]:
     baseline = context.memory.baseline
     if baseline is None:  # no training has begun
         return [name for name, count in _scan(context, tensors).items() if count.nan and live[name].requires_grad]
@@ -120,16 +140,16 @@ def _incident(context: Context, names: list[str], cause: str, ranks: list[int]) 
     )
 
 
-def _cause(context: Context, tensors: Tensors, bad: list[str]) -> str:
+def _likely_cause(context: Context, tensors: Tensors, bad_names: list[str]) -> str:
     """Why these tensors, which were finite, may be so no longer."""
-    learning = [tensors[name] for name in bad if tensors[name].requires_grad]
+    trainable = [tensors[name] for name in bad_names if tensors[name].requires_grad]
     is_adam = "adam" in type(optimizer.unwrapped(context.trainer.optimizer)).__name__.lower()
-    if is_adam and any(each.dtype == torch.float16 for each in learning):
+    if is_adam and any(weight.dtype == torch.float16 for weight in trainable):
         return (
             "fp16 weights under Adam, whose epsilon rounds to 0 in float16, so that it divides by zero. "
             "Load the model in float32 or bfloat16"
         )
-    if not learning:
+    if not trainable:
         return "no optimizer touches these tensors, so a forward pass or a callback wrote them, or memory is faulty"
     if context.config.on_non_finite == "log" or engines.SKIP not in context.engine.features:
         return "non-finite gradients were applied, because on_non_finite or the optimizer rules out skipping them"

@@ -9,7 +9,9 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xl
 from ..runtime.randomness import can_restore_generator
 from . import unsloth
 from .kinds import Trainer
+from .torch.tensors import has_gradient_hooks
 
+# The features, under the names by which `check_skipped` speaks of them.
 SKIP = "Withholding of non-finite updates"
 SKIP_SPIKES = "Withholding of spikes"
 REPLAY = "Replay"
@@ -20,7 +22,7 @@ PROOF = "The proof of the saved model"
 SPLIT = "Splitting of a batch"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Engine:
     """A way of running the optimizer step.
 
@@ -43,18 +45,18 @@ class Engine:
 
 
 _EVERYTHING = frozenset({SKIP, SKIP_SPIKES, REPLAY, ROLLBACK, VERIFY_LOAD, NAN_SAFE, PROOF, SPLIT})
-SINGLE = Engine("a single process", _EVERYTHING)
-DDP = Engine("DDP", _EVERYTHING)
-FSDP2 = Engine("FSDP2", _EVERYTHING - {VERIFY_LOAD, NAN_SAFE, SPLIT}, sharded=True)
-FSDP1 = Engine("FSDP1", frozenset({SKIP, SKIP_SPIKES, PROOF}), sharded=True)
-MODEL_PARALLEL = Engine("model parallelism", frozenset({SKIP, SKIP_SPIKES}), sharded=True)
-DEEPSPEED = Engine("DeepSpeed", frozenset({SKIP, PROOF}), steps_in_backward=True)
+SINGLE = Engine(name="a single process", features=_EVERYTHING)
+DDP = Engine(name="DDP", features=_EVERYTHING)
+FSDP2 = Engine(name="FSDP2", features=_EVERYTHING - {VERIFY_LOAD, NAN_SAFE, SPLIT}, sharded=True)
+FSDP1 = Engine(name="FSDP1", features=frozenset({SKIP, SKIP_SPIKES, PROOF}), sharded=True)
+MODEL_PARALLEL = Engine(name="model parallelism", features=frozenset({SKIP, SKIP_SPIKES}), sharded=True)
+DEEPSPEED = Engine(name="DeepSpeed", features=frozenset({SKIP, PROOF}), steps_in_backward=True)
 ZERO3 = replace(DEEPSPEED, name="DeepSpeed ZeRO-3", sharded=True)
-XLA = Engine("XLA or SageMaker model parallelism", frozenset(), sharded=True)
+XLA = Engine(name="XLA or SageMaker model parallelism", features=frozenset(), sharded=True)
 
 
 def engine_of(trainer: Trainer) -> Engine:
-    """The row of the table for this trainer."""
+    """The engine that this trainer runs on, less what its optimizer or its device rules out."""
     engine = _distribution(trainer)
     if updates_during_backward(trainer):
         features = engine.features & {VERIFY_LOAD, PROOF}
@@ -77,8 +79,7 @@ def updates_during_backward(trainer: Trainer) -> bool:
 
 def edits_in_backward(trainer: Trainer) -> bool:
     """Whether a backward pass may change weights, through such an optimizer or through a script's hooks."""
-    hooked = any(weight._post_accumulate_grad_hooks for weight in trainer.model.parameters())
-    return hooked or updates_during_backward(trainer)
+    return has_gradient_hooks(trainer.model) or updates_during_backward(trainer)
 
 
 def why_unguarded(trainer: Trainer) -> str | None:
@@ -101,6 +102,7 @@ def _runs_on_xla(trainer: Trainer) -> bool:
 
 
 def _distribution(trainer: Trainer) -> Engine:
+    """How the model and its step are spread over the ranks."""
     state = trainer.accelerator.state
     if _runs_on_xla(trainer) or is_sagemaker_mp_enabled():
         return XLA

@@ -25,9 +25,13 @@ if TYPE_CHECKING:
         _clip_grad_norm: Any
 
     class SftTrainer(Trainer):
+        """A trainer for which `is_sft` holds."""
+
         args: SFTConfig
 
     class RlTrainer(Trainer):
+        """A trainer for which `is_rl` holds."""
+
         args: GRPOConfig
         num_generations: int
         reward_funcs: list[Any]
@@ -42,6 +46,7 @@ else:
 
 
 def is_sft(trainer: Trainer) -> TypeGuard[SftTrainer]:
+    """Whether it is TRL's `SFTTrainer`."""
     return _derives_from(trainer, "SFTTrainer")
 
 
@@ -51,14 +56,17 @@ def is_rl(trainer: Trainer) -> TypeGuard[RlTrainer]:
 
 
 def is_preference(trainer: Trainer) -> bool:
+    """Whether it learns from answers that were preferred or rejected, as DPO, KTO and reward models do."""
     return _derives_from(trainer, "DPOTrainer", "KTOTrainer", "RewardTrainer")
 
 
 def is_kto(trainer: Trainer) -> bool:
+    """Whether it is TRL's `KTOTrainer`."""
     return _derives_from(trainer, "KTOTrainer")
 
 
 def is_reward_model(trainer: Trainer) -> bool:
+    """Whether it is TRL's `RewardTrainer`."""
     return _derives_from(trainer, "RewardTrainer")
 
 
@@ -74,12 +82,15 @@ def generates_in_step(trainer: Trainer) -> bool:
 
 def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase | None:
     """The trainer's tokenizer, its processor's or its collator's; `None` if there is none."""
-    owners = trainer.processing_class, trainer.data_collator
-    candidates = trainer.processing_class, *(getattr(owner, "tokenizer", None) for owner in owners)
-    return next((each for each in candidates if isinstance(each, PreTrainedTokenizerBase)), None)
+    candidates = [
+        trainer.processing_class,
+        getattr(trainer.processing_class, "tokenizer", None),
+        getattr(trainer.data_collator, "tokenizer", None),
+    ]
+    return next((candidate for candidate in candidates if isinstance(candidate, PreTrainedTokenizerBase)), None)
 
 
 def _derives_from(trainer: Trainer, *names: str) -> bool:
     """Whether it is one of these trainers of TRL's, or the copy of one that Unsloth compiles."""
-    theirs = (cls for cls in type(trainer).__mro__ if unsloth.original(cls.__module__).startswith("trl."))
-    return any(cls.__name__.removeprefix("_").removeprefix("Unsloth") in names for cls in theirs)
+    trl_classes = (cls for cls in type(trainer).__mro__ if unsloth.original(cls.__module__).startswith("trl."))
+    return any(cls.__name__.removeprefix("_").removeprefix("Unsloth") in names for cls in trl_classes)

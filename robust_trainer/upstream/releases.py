@@ -12,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 _CORE = ("torch", "transformers", "trl", "accelerate", "datasets", "peft")
+# The newest comes first.
 TESTED_STACKS = (
     dict(zip(_CORE, ("2.13.0", "5.27.1", "1.20.0", "1.16.0", "5.2.0", "0.22.0"), strict=True)),
     dict(zip(_CORE, ("2.6.0", "4.57.6", "0.24.0", "1.10.1", "4.8.5", "0.17.1"), strict=True)),
@@ -20,7 +21,7 @@ TESTED_STACKS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KnownBug:
     """A way in which the `releases` of `package` (a version specifier) go wrong silently, and how to avoid it."""
 
@@ -32,42 +33,42 @@ class KnownBug:
 
 KNOWN_BUGS = (
     KnownBug(
-        "trl",
-        ">=1.0.0,<=1.13.0",
-        "Wrapped packing of an in-memory dataset of over 1,000 rows replaces most tokens with duplicates.",
-        "Upgrade trl, or use another packing strategy.",
+        package="trl",
+        releases=">=1.0.0,<=1.13.0",
+        effect="Wrapped packing of an in-memory dataset of over 1,000 rows replaces most tokens with duplicates.",
+        remedy="Upgrade trl, or use another packing strategy.",
     ),
     KnownBug(
-        "trl",
-        ">=0.24.0,<=1.5.1",
-        "Packing drops a dataset's own `labels` column.",
-        "Upgrade trl, or turn packing off for such data.",
+        package="trl",
+        releases=">=0.24.0,<=1.5.1",
+        effect="Packing drops a dataset's own `labels` column.",
+        remedy="Upgrade trl, or turn packing off for such data.",
     ),
     KnownBug(
-        "transformers",
-        ">=4.57.6,<5.27.1",
-        "The last, short accumulation window of an iterable dataset is never applied, and a stream shorter than one "
+        package="transformers",
+        releases=">=4.57.6,<5.27.1",
+        effect="The last, short accumulation window of an iterable dataset is never applied, and a stream shorter than one "
         "window loops forever.",
-        "Upgrade transformers, or make the stream a whole number of windows long.",
+        remedy="Upgrade transformers, or make the stream a whole number of windows long.",
     ),
     KnownBug(
-        "transformers",
-        "==4.57.6",
-        "Documents packed with `bfd` influence each other in OPT, Falcon and GPT-J.",
-        "Upgrade transformers and trl, or turn packing off for these models.",
+        package="transformers",
+        releases="==4.57.6",
+        effect="Documents packed with `bfd` influence each other in OPT, Falcon and GPT-J.",
+        remedy="Upgrade transformers and trl, or turn packing off for these models.",
     ),
     KnownBug(
-        "transformers",
-        "==5.27.1",
-        "Resuming a Mixtral or Qwen3-MoE, or loading its best checkpoint at the end, leaves the experts at their base "
+        package="transformers",
+        releases="==5.27.1",
+        effect="Resuming a Mixtral or Qwen3-MoE, or loading its best checkpoint at the end, leaves the experts at their base "
         "values.",
-        "Load the model from the checkpoint with `from_pretrained` first.",
+        remedy="Load the model from the checkpoint with `from_pretrained` first.",
     ),
     KnownBug(
-        "deepspeed",
-        "==0.17.6",
-        "ZeRO 1 to 3 apply non-finite gradients while logging a finite norm, unless the overflow check is on.",
-        "Upgrade deepspeed.",
+        package="deepspeed",
+        releases="==0.17.6",
+        effect="ZeRO 1 to 3 apply non-finite gradients while logging a finite norm, unless the overflow check is on.",
+        remedy="Upgrade deepspeed.",
     ),
 )
 
@@ -93,11 +94,10 @@ def untested(versions: Mapping[str, str]) -> dict[str, str]:
 
 def newer_than_tested(versions: Mapping[str, str]) -> dict[str, str]:
     """The libraries, other than torch, whose minor release came after the newest tested stack."""
-    newest = TESTED_STACKS[0]
     return {
         package: versions[package]
-        for package in _CORE[1:]
-        if package in versions and Version(versions[package]).release[:2] > Version(newest[package]).release[:2]
+        for package, newest in TESTED_STACKS[0].items()
+        if package != "torch" and package in versions and _minor(versions[package]) > _minor(newest)
     }
 
 
@@ -108,3 +108,7 @@ def known_bugs(versions: Mapping[str, str]) -> list[KnownBug]:
         for bug in KNOWN_BUGS
         if bug.package in versions and Version(versions[bug.package]).base_version in SpecifierSet(bug.releases)
     ]
+
+
+def _minor(release: str) -> tuple[int, ...]:
+    return Version(release).release[:2]

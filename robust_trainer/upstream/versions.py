@@ -13,7 +13,7 @@ def at_least(package: str, release: str) -> bool:
 TRANSFORMERS_5 = at_least("transformers", "5")
 HAS_NORM_METHOD = at_least("transformers", "5.3")  # earlier, only a run that clips computes a gradient norm
 ROTATES_BY_FUNCTION = at_least("transformers", "5.2")  # earlier, rotation is a method of the trainer
-HONOURS_SYNC_EACH_BATCH = at_least("transformers", "5.2")
+HONOURS_SYNC_EACH_BATCH = at_least("transformers", "5.2")  # earlier, the loop ignores that setting of accelerate
 RESUMES_WITH_OWN_BATCH_SIZE = at_least("transformers", "5.2")  # earlier, the checkpoint's batch size wins
 STEPS_ON_SHORT_WINDOW = at_least("transformers", "5.27.1")  # earlier, a stream's short last window takes no step
 LOADS_SHARDED_OPTIMIZER = at_least("accelerate", "1.13")  # earlier, the load silently matches no key

@@ -1,4 +1,4 @@
-"""Withholding an update from accelerate's optimizer, and the fp16 scaler's part in that."""
+"""Reads a trainer's optimizer and gradients through accelerate's wrapper and fp16 scaler, and withholds an update."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,9 @@ from torch.amp.grad_scaler import OptState
 from .. import user_code
 from ..kinds import Trainer
 from ..transformers.seams import Seam, Seams
-from .tensors import edit_counts, local
+from .tensors import edit_counts, has_gradient_hooks, local
+
+_NORMALISING = ("Adam", "Lion", "RMSprop", "AdEMAMix")  # these move a value by at most about the learning rate
 
 
 def is_prepared(optimizer: Any) -> bool:
@@ -21,24 +23,25 @@ def is_prepared(optimizer: Any) -> bool:
 
 
 def unwrapped(optimizer: Any) -> Any:
+    """The optimizer without accelerate's wrapper."""
     return optimizer.optimizer if is_prepared(optimizer) else optimizer
 
 
 def held_weights(trainer: Trainer) -> list[torch.Tensor]:
-    """What the optimizer holds; nothing before there is one."""
+    """The weights that the optimizer holds; none before there is one."""
     return [weight for group in getattr(trainer.optimizer, "param_groups", ()) for weight in group["params"]]
 
 
 def stepped_weights(trainer: Trainer) -> list[torch.Tensor]:
-    """Those for which the optimizer has a state, even if they have been frozen since."""
+    """The weights for which the optimizer has a state, even if they have been frozen since."""
     return [weight for weight, state in getattr(unwrapped(trainer.optimizer), "state", {}).items() if state]
 
 
 def states(trainer: Trainer) -> list[Any]:
     """This rank's state for each weight, through the wrappers of accelerate and DeepSpeed."""
     inner = trainer.optimizer
-    while (wrapped := getattr(inner, "optimizer", inner)) is not inner:
-        inner = wrapped
+    while getattr(inner, "optimizer", inner) is not inner:
+        inner = inner.optimizer
     return list(getattr(inner, "state", {}).values())
 
 
@@ -48,17 +51,20 @@ def update_sizes(trainer: Trainer, weight: torch.Tensor, group: int, pick: Calla
     `None` where that is not known. Optimizers from elsewhere may round at random, or carry the remainder over.
     """
     inner = unwrapped(trainer.optimizer)
-    settings, state = inner.param_groups[group], inner.state.get(weight, {})
+    settings = inner.param_groups[group]
+    state = inner.state.get(weight, {})
     if _library(inner) not in ("torch", "bitsandbytes") or user_code.is_users(inner.step):
         return None
     if isinstance(inner, torch.optim.Adam | torch.optim.AdamW) and "exp_avg_sq" in state:
-        first, second = (1 - float(beta) ** state["step"] for beta in settings["betas"])
-        spread = (pick(state["exp_avg_sq"]).float() / second).sqrt() + settings["eps"]
-        return pick(state["exp_avg"]).float().abs() / first / spread
+        mean_correction, square_correction = (1 - float(beta) ** state["step"] for beta in settings["betas"])
+        spread = (pick(state["exp_avg_sq"]).float() / square_correction).sqrt() + settings["eps"]
+        return pick(state["exp_avg"]).float().abs() / mean_correction / spread
     if isinstance(inner, torch.optim.SGD):
-        return None if state.get("momentum_buffer") is None else pick(state["momentum_buffer"]).float().abs()
-    is_normalised = state and any(word in type(inner).__name__ for word in ("Adam", "Lion", "RMSprop", "AdEMAMix"))
-    return torch.ones_like(pick(weight), dtype=torch.float32) if is_normalised else None  # at most
+        momentum = state.get("momentum_buffer")
+        return None if momentum is None else pick(momentum).float().abs()
+    if state and any(name in type(inner).__name__ for name in _NORMALISING):
+        return torch.ones_like(pick(weight), dtype=torch.float32)
+    return None
 
 
 def shapes(trainer: Trainer) -> int:
@@ -68,45 +74,54 @@ def shapes(trainer: Trainer) -> int:
     return hash((type(unwrapped(trainer.optimizer)), groups, weights))
 
 
+def outside_weights(trainer: Trainer) -> list[torch.Tensor]:
+    """The weights that the optimizer holds and the model does not, such as a loss's own."""
+    inside = {id(weight) for weight in trainer.model.parameters()}
+    return [weight for weight in held_weights(trainer) if id(weight) not in inside]
+
+
 class OutsideWeights:
-    """The weights that the optimizer holds and the model does not, such as a loss's own. Upstream's norm omits them."""
+    """Adds the `outside_weights` to upstream's gradient norm, which omits them.
+
+    To spare each step a walk through the model, they are looked for only when the optimizer or the model has changed.
+    """
 
     def __init__(self) -> None:
-        self._seen: tuple[Any, ...] = ()
+        self._found_for: tuple[Any, ...] = ()
         self._weights: list[torch.Tensor] = []
 
     def with_norm(self, trainer: Trainer, norm: Any) -> Any:
         """`norm`, extended over their gradients."""
-        now = trainer.optimizer, trainer.model, [len(group["params"]) for group in trainer.optimizer.param_groups]
-        if now != self._seen:
-            self._seen, self._weights = now, outside_weights(trainer)
-        if not self._weights or not (gradients := _gradients(self._weights)):
+        group_sizes = [len(group["params"]) for group in trainer.optimizer.param_groups]
+        setup = (trainer.optimizer, trainer.model, group_sizes)
+        if setup != self._found_for:
+            self._found_for = setup
+            self._weights = outside_weights(trainer)
+        gradients = _gradients(self._weights)
+        if not gradients:
             return norm
         extra = torch.nn.utils.get_total_norm(gradients)
         return torch.hypot(local(torch.as_tensor(norm)).to(extra.device, torch.float32), extra.float())
 
 
-def outside_weights(trainer: Trainer) -> list[torch.Tensor]:
-    inside = set(map(id, trainer.model.parameters()))
-    return [weight for weight in held_weights(trainer) if id(weight) not in inside]
-
-
 def may_act_at_a_distance(trainer: Trainer) -> bool:
     """Whether weights that the optimizer does not hold may still move: by a `step` of the user's own, or by hooks."""
-    hooked = any(weight._post_accumulate_grad_hooks for weight in trainer.model.parameters())
-    return hooked or _library(unwrapped(trainer.optimizer)) not in ("torch", "transformers", "bitsandbytes")
+    if has_gradient_hooks(trainer.model):
+        return True
+    return _library(unwrapped(trainer.optimizer)) not in ("torch", "transformers", "bitsandbytes")
 
 
 def withhold(seams: Seams, trainer: Trainer) -> None:
-    """Until `seams` are closed, the optimizer's step changes nothing, and the loop holds the schedule.
+    """Makes the optimizer's step change nothing, and the loop hold the schedule, until `seams` are closed.
 
     It takes the optimizer that the trainer has now, which need not be the one that it started with.
     """
-    optimizer, scaler = trainer.optimizer, _scaler(trainer)
+    optimizer = trainer.optimizer
+    scaler = _scaler(trainer)
 
-    def mark(skipped: bool) -> None:
-        for each in trainer.accelerator._optimizers:
-            each._is_overflow = skipped
+    def mark_skipped(skipped: bool) -> None:
+        for prepared in trainer.accelerator._optimizers:
+            prepared._is_overflow = skipped
 
     def step(call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         if scaler:
@@ -118,10 +133,10 @@ def withhold(seams: Seams, trainer: Trainer) -> None:
                 flag.fill_(1.0)
             call(*args, **kwargs)
         forget_gradients(trainer)  # or a second optimizer, stepped by a callback, would apply them
-        mark(True)
+        mark_skipped(True)
 
     seams.around(Seam.UPDATE, step)
-    seams.callback(mark, False)
+    seams.callback(mark_skipped, False)
 
 
 def forget_gradients(trainer: Trainer) -> None:
@@ -142,26 +157,32 @@ def gradient_norm(trainer: Trainer) -> torch.Tensor:
     """The norm of this rank's gradients, for set-ups in which upstream computes none."""
     norm = torch.nn.utils.get_total_norm(_gradients(trainer.model_wrapped.parameters()))
     scaler = _scaler(trainer)
-    return norm / scaler.scale(torch.ones_like(norm, dtype=torch.float32)) if scaler else norm
+    if scaler is None:
+        return norm
+    scale: torch.Tensor = scaler.scale(torch.ones_like(norm, dtype=torch.float32))
+    return norm / scale
 
 
 def largest_gradient(trainer: Trainer) -> float:
     """The largest element of this rank's gradients, in size. Unlike a norm, it is finite if they all are."""
     gradients = _gradients({*trainer.model_wrapped.parameters(), *held_weights(trainer)})
-    return float(torch.nn.utils.get_total_norm([each for each in gradients if each.numel()], math.inf))
+    return float(torch.nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()], math.inf))
 
 
 def with_gradient(weights: Iterable[torch.Tensor]) -> set[torch.Tensor]:
-    """Those whose gradient on this rank is not all zero. It waits once for each device."""
+    """The weights whose gradient on this rank is not all zero. It waits once for each device."""
     by_device = defaultdict(list)
     for weight in weights:
         for gradient in _gradients([weight]):
             by_device[gradient.device].append((weight, gradient.any()))
-    flags = ((pairs, torch.stack([flag for _, flag in pairs]).tolist()) for pairs in by_device.values())
-    return {weight for pairs, values in flags for (weight, _), value in zip(pairs, values, strict=True) if value}
+    found = set()
+    for pairs in by_device.values():
+        flags = torch.stack([flag for _, flag in pairs]).tolist()
+        found |= {weight for (weight, _), is_nonzero in zip(pairs, flags, strict=True) if is_nonzero}
+    return found
 
 
-def gradient_marks(trainer: Trainer) -> object:
+def gradient_version(trainer: Trainer) -> object:
     """A value that changes when a gradient is replaced or edited in place, and needs no look at its numbers."""
     gradients = [weight.grad for weight in (*trainer.model_wrapped.parameters(), *held_weights(trainer))]
     return list(map(id, gradients)), edit_counts(gradients)
@@ -169,7 +190,7 @@ def gradient_marks(trainer: Trainer) -> object:
 
 def _gradients(weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     shards = [local(weight.grad) for weight in weights if weight.grad is not None]
-    return [each.coalesce().values() if each.is_sparse else each for each in shards]
+    return [shard.coalesce().values() if shard.is_sparse else shard for shard in shards]
 
 
 def _library(optimizer: Any) -> str:
@@ -178,5 +199,6 @@ def _library(optimizer: Any) -> str:
 
 
 def _scaler(trainer: Trainer) -> Any:
+    """The fp16 loss scaler, or `None` if none is at work."""
     scaler = getattr(trainer.optimizer, "scaler", None)
     return scaler if scaler is not None and scaler.is_enabled() else None

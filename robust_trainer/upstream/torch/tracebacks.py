@@ -1,22 +1,18 @@
-"""What the traceback of an exception shows of where it arose."""
+"""Finds the rows on which a dataset or a collator has failed, in the traceback of its exception.
+
+Only the dataloader's fetcher ever holds both a batch's indices and its failure: a collator gets rows, not indices, and
+a sampler runs ahead of the batch that is being made. To note them earlier, the guard would have to put an object of its
+own into every healthy run's dataloader. So this reads one local variable of torch's, after the run has crashed, and
+knows nothing if that variable is gone.
+"""
 
 import traceback
-from types import FrameType
-from typing import Literal
-
-
-def frames_of(error: BaseException) -> list[FrameType]:
-    """Outermost first, from where it was caught."""
-    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-
-
-def arose_in(error: BaseException, part: Literal["model", "DDP's model", "backward"]) -> bool:
-    """Whether the exception came out of this part of a pass."""
-    names = {"model": "_call_impl", "DDP's model": "_run_ddp_forward", "backward": "backward"}
-    return any(frame.f_code.co_name == names[part] for frame in frames_of(error))
 
 
 def rows_being_fetched(error: BaseException) -> list[int] | None:
     """The rows that a dataloader was reading or collating in this process."""
-    rows = (frame.f_locals.get("possibly_batched_index") for frame in frames_of(error))
-    return next((each for each in rows if isinstance(each, list) and {*map(type, each)} == {int}), None)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        indices = frame.f_locals.get("possibly_batched_index")
+        if isinstance(indices, list) and {type(index) for index in indices} == {int}:
+            return indices
+    return None

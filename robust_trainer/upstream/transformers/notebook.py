@@ -1,4 +1,4 @@
-"""The table of evaluations that upstream draws in a notebook, which makes a column of every key that it is given."""
+"""Keeps the guard's keys out of the table that upstream draws in a notebook, which makes a column of every key."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,14 @@ from .seams import Seams
 
 
 def keep_from_table(seams: Seams, trainer: Trainer, is_hidden: Callable[[str], bool]) -> None:
+    """Hides the keys for which `is_hidden` holds from each notebook callback, while it draws an evaluation."""
+
     def draw(call: Callable[..., Any], *args: Any, metrics: dict[str, Any] | None = None, **kwargs: Any) -> Any:
         if metrics is None:
             return call(*args, **kwargs)
-        hidden = {key: metrics.pop(key) for key in list(metrics) if is_hidden(key)}
+        hidden = {key: value for key, value in metrics.items() if is_hidden(key)}
+        for key in hidden:
+            del metrics[key]
         try:
             return call(*args, metrics=metrics, **kwargs)  # it takes keys out of the caller's dict, as under stock
         finally:

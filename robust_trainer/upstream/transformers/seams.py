@@ -1,9 +1,7 @@
-"""Where the guard attaches to upstream's loop.
+"""Wraps upstream's methods: the places at which the guard attaches, the wrappers, and the arguments that they read.
 
 A wrapper is an instance attribute that lives for one `with` block. It therefore sits outside any user subclass, and
 works when that subclass never calls `super()`. The price is that a trainer cannot be pickled while it trains.
-
-Where the arguments that the guard reads stand in upstream's calls.
 """
 
 from __future__ import annotations
@@ -14,16 +12,19 @@ import operator
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 from ..versions import HAS_NORM_METHOD
 
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 Handler = Callable[..., Any]  # called with the wrapped callable, then with that callable's arguments
 
 
 class Seam(Enum):
-    """What a seam is for, and its path from the trainer."""
+    """A place at which the guard attaches. Its value is the method's path from the trainer."""
 
     LOADER = "get_train_dataloader"
     COLLATOR = "_get_collator_with_removed_columns"
@@ -60,8 +61,6 @@ class Seam(Enum):
 
 RL_SEAMS = (Seam.ROLLOUT, Seam.REWARDS)
 _ABSENT = object()
-_SHARED: dict[tuple[int, str], tuple[Seams, list[tuple[int, Handler]]]] = {}
-_SHARING = threading.Lock()
 
 
 class Seams(ExitStack):
@@ -78,33 +77,13 @@ class Seams(ExitStack):
     def around(self, seam: Seam, handler: Handler) -> None:
         """Routes calls of a seam through `handler`."""
         path, _, name = seam.value.rpartition(".")
-        self.wrap(operator.attrgetter(path)(self._trainer) if path else self._trainer, name, handler)
-
-    def wrap_shared(self, owner: Any, name: str, handler: Handler) -> None:
-        """`wrap` for an owner that the whole process shares. Only this thread's calls are routed through `handler`."""
-        key, entry = (id(owner), name), (threading.get_ident(), handler)
-
-        def dispatch(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            own = [each for thread, each in entries[:] if thread == threading.get_ident()]
-            return own[-1](call, *args, **kwargs) if own else call(*args, **kwargs)
-
-        def leave() -> None:
-            with _SHARING:
-                entries.remove(entry)
-                if not entries:
-                    _SHARED.pop(key)[0].close()
-
-        with _SHARING:  # threads share one wrapper, so that they can leave in any order
-            shared, entries = _SHARED.get(key) or (Seams(None), [])
-            if not entries:
-                shared.wrap(owner, name, dispatch)
-                _SHARED[key] = shared, entries
-            entries.append(entry)
-        self.callback(leave)
+        owner = operator.attrgetter(path)(self._trainer) if path else self._trainer
+        self.wrap(owner, name, handler)
 
     def wrap(self, owner: Any, name: str, handler: Handler) -> None:
         """Routes calls of `owner.name` through `handler`."""
-        original, previous = getattr(owner, name), vars(owner).get(name, _ABSENT)
+        original = getattr(owner, name)
+        previous = vars(owner).get(name, _ABSENT)
 
         @functools.wraps(original)  # carries the mark by which a scheduler recognises `optimizer.step`
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -123,13 +102,52 @@ class Seams(ExitStack):
         setattr(owner, name, wrapper)
         self.callback(remove)
 
+    def wrap_shared(self, owner: Any, name: str, handler: Handler) -> None:
+        """Like `wrap`, for a module or a class, which the whole process shares. Only this thread's calls are routed.
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+        It is the last resort, for where upstream calls nothing that belongs to this trainer alone.
+        """
+        key = (id(owner), name)
+        entry = (threading.get_ident(), handler)
+        with _SHARING:
+            if key not in _SHARED:
+                new = _SharedWrapper()
+                new.seams.wrap(owner, name, new.dispatch)
+                _SHARED[key] = new
+            shared = _SHARED[key]
+            shared.handlers.append(entry)
+
+        def remove() -> None:
+            with _SHARING:
+                shared.handlers.remove(entry)
+                if not shared.handlers:
+                    del _SHARED[key]
+                    shared.seams.close()
+
+        self.callback(remove)
+
+
+@dataclass
+class _SharedWrapper:
+    """The one wrapper on a shared owner, so that threads can leave in any order. `handlers` go with their threads."""
+
+    seams: Seams = field(default_factory=lambda: Seams(None))
+    handlers: list[tuple[int, Handler]] = field(default_factory=list)
+
+    def dispatch(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the newest handler of the calling thread, if it has one."""
+        for thread, handler in reversed(self.handlers.copy()):
+            if thread == threading.get_ident():
+                return handler(call, *args, **kwargs)
+        return call(*args, **kwargs)
+
+
+_SHARED: dict[tuple[int, str], _SharedWrapper] = {}  # by the owner's id and the name
+_SHARING = threading.Lock()
 
 
 class Argument(Enum):
-    """The method, and the name and position of one of its parameters."""
+    """An argument that the guard reads in a wrapped call: its method, its name and its position."""
 
     RESUME = "train", "resume_from_checkpoint", 0
     RESUMED = "_inner_training_loop", "resume_from_checkpoint", 2
@@ -155,17 +173,21 @@ class Argument(Enum):
     STATE_DICT = "_save", "state_dict", 1
 
     def __init__(self, method: str, parameter: str, position: int) -> None:
-        self.parameter, self.position = parameter, position
+        self.parameter = parameter
+        self.position = position
 
     def of(self, args: Args, kwargs: Kwargs) -> Any:
         """Its value in a call; `None` if it was left out."""
-        return args[self.position] if self.position < len(args) else kwargs.get(self.parameter)
+        if self.position < len(args):
+            return args[self.position]
+        return kwargs.get(self.parameter)
 
     def is_taken_by(self, method: Callable[..., Any]) -> bool:
-        """False where a subclass has given the method parameters of its own."""
-        parameters = list(inspect.signature(method).parameters.values())
-        named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        return named[self.position : self.position + 1] in ([], [self.parameter])
+        """Whether `method` has it where upstream does. It need not, if a subclass has parameters of its own."""
+        variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        parameters = inspect.signature(method).parameters
+        names = [name for name, parameter in parameters.items() if parameter.kind not in variadic]
+        return self.position >= len(names) or names[self.position] == self.parameter
 
     def replaced(self, value: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """The same call with another value for it."""

@@ -1,15 +1,9 @@
-"""Facts about upstream's training loop that the step guards need, with the differences between releases.
-
-Spares a guarded loop upstream's NaN filter, which waits twice for the device after every micro-batch.
-
-The loop reads `logging_nan_inf_filter` between `training_step` and `floating_point_ops`, where none of a script's code
-runs. The setting is off for that moment only. The guard reads the losses once a step, and mends the running sum itself.
-"""
+"""What the guard needs to know of upstream's training loop, with the differences between releases."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,6 +12,7 @@ from transformers.trainer_utils import has_length
 
 from ...incidents import Incident
 from ..kinds import Trainer
+from ..trl.batch_formats import IGNORED
 from ..versions import HAS_NORM_METHOD, HONOURS_SYNC_EACH_BATCH, STEPS_ON_SHORT_WINDOW
 from .seams import Seam, Seams
 
@@ -36,69 +31,70 @@ def prepares_its_own_inputs(trainer: Trainer) -> bool:
 
 def callbacks_see_gradients(trainer: Trainer) -> bool:
     """Whether a callback runs between the gradient norm and the update."""
-    idle, callbacks = transformers.TrainerCallback.on_pre_optimizer_step, trainer.callback_handler.callbacks
-    return any(getattr(each.on_pre_optimizer_step, "__func__", None) is not idle for each in callbacks)
+    default = transformers.TrainerCallback.on_pre_optimizer_step
+    callbacks = trainer.callback_handler.callbacks
+    return any(getattr(callback.on_pre_optimizer_step, "__func__", None) is not default for callback in callbacks)
 
 
 def announce_incident(trainer: Trainer, incident: Incident) -> None:
     """Calls `on_incident` on the callbacks that define it, with the arguments of upstream's own events."""
     handler = trainer.callback_handler
-    parts = {name: getattr(handler, name, None) for name in _CALLBACK_KEYWORDS} | {"incident": incident}
-    for method in [each.on_incident for each in handler.callbacks if hasattr(each, "on_incident")]:
-        trainer.control = method(trainer.args, trainer.state, trainer.control, **parts) or trainer.control
+    keywords = {name: getattr(handler, name, None) for name in _CALLBACK_KEYWORDS}
+    listeners = [callback for callback in handler.callbacks if hasattr(callback, "on_incident")]
+    for callback in listeners:
+        control = callback.on_incident(trainer.args, trainer.state, trainer.control, **keywords, incident=incident)
+        if control:
+            trainer.control = control
 
 
-def renorm(trainer: Trainer, seam: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """Clips and measures fresh gradients as the loop would. `seam` and `args` are the loop's call of the norm seam."""
+def clip_and_measure(trainer: Trainer, seam: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Clips fresh gradients as the loop would, and gives their norm. `seam` and `args` are the loop's own call."""
     model = trainer.model_wrapped
     if not HAS_NORM_METHOD:
         return seam(model.parameters(), *args[1:])
-    return seam(model, grad_norm=trainer._clip_grad_norm(model) if trainer.args.max_grad_norm > 0 else None)
+    clipped_norm = trainer._clip_grad_norm(model) if trainer.args.max_grad_norm > 0 else None
+    return seam(model, grad_norm=clipped_norm)
 
 
-def accumulation_state(trainer: Trainer) -> tuple[bool, int]:
-    """What the loop sets around a micro-batch: whether a step follows, and how many batches share the loss."""
-    return trainer.accelerator.sync_gradients, trainer.current_gradient_accumulation_steps
+class Accumulation(NamedTuple):
+    """What the loop sets before a micro-batch: whether a step follows, and how many batches share the loss."""
+
+    sync_gradients: bool
+    batches: int
 
 
-def reenter_accumulation(
-    trainer: Trainer, model: Any, state: tuple[bool, int], last: bool
-) -> AbstractContextManager[Any]:
-    """Puts back an `accumulation_state`, and gives the context in which the loop ran that micro-batch."""
-    gradient_state = trainer.accelerator.gradient_state
-    gradient_state._set_sync_gradients(state[0])
-    trainer.current_gradient_accumulation_steps = state[1]
-    if last or (HONOURS_SYNC_EACH_BATCH and gradient_state.plugin_kwargs.get("sync_each_batch")):
+def accumulation(trainer: Trainer) -> Accumulation:
+    """What the loop has set for the micro-batch under way."""
+    return Accumulation(
+        sync_gradients=trainer.accelerator.sync_gradients, batches=trainer.current_gradient_accumulation_steps
+    )
+
+
+def set_accumulation(trainer: Trainer, state: Accumulation) -> None:
+    """Sets it as the loop did, for a micro-batch that runs again."""
+    trainer.accelerator.sync_gradients = state.sync_gradients
+    trainer.current_gradient_accumulation_steps = state.batches
+
+
+def sync_context(trainer: Trainer, model: Any, is_last: bool) -> AbstractContextManager[Any]:
+    """The context in which the loop runs a micro-batch. As a rule, only a window's last one reduces its gradients."""
+    syncs_each_batch = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+    if is_last or (HONOURS_SYNC_EACH_BATCH and syncs_each_batch):
         return nullcontext()
     context: AbstractContextManager[Any] = trainer.accelerator.no_sync(model)
     return context
 
 
-def reduces_gradients(model: Any) -> bool:
-    """Whether DDP averages the gradients in this backward pass."""
-    return bool(getattr(model, "require_backward_grad_sync", True))
-
-
-def can_repeat_passes(trainer: Trainer, model: Any) -> bool:
-    """Whether one rank of DDP may run more passes than the others. SFT's label smoothing runs two forward passes."""
-    is_plain = hasattr(model, "require_backward_grad_sync") and not getattr(model, "static_graph", False)
-    each_batch = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
-    return is_plain and not each_batch and not trainer.args.label_smoothing_factor
-
-
-def skip_buffer_broadcast(model: Any) -> None:
-    """A forward pass that broke off has made DDP's broadcast, so the next must not make it again."""
-    for each in (model, getattr(model, "_orig_mod", None)):
-        if isinstance(each, torch.nn.parallel.DistributedDataParallel):
-            each.require_forward_param_sync = False
-
-
 def loss_weight(trainer: Trainer, inputs: Any, num_items: Any) -> float:
     """A micro-batch's weight in its step's loss: its supervised tokens where the loop counts them, else 1."""
-    labels = inputs.get("labels") if num_items is not None and isinstance(inputs, Mapping) else None
+    if num_items is None or not isinstance(inputs, Mapping):
+        return 1.0
+    labels = inputs.get("labels")
     if not isinstance(labels, torch.Tensor):
         return 1.0
-    return float((labels[..., 1:] if getattr(trainer, "_loss_shifts_labels", False) else labels).ne(-100).sum())
+    if getattr(trainer, "_loss_shifts_labels", False):
+        labels = labels[..., 1:]
+    return float(labels.ne(IGNORED).sum())
 
 
 def loss_multiplier(trainer: Trainer) -> int:
@@ -115,13 +111,17 @@ def how_to_have_the_loss_divided(trainer: Trainer) -> str | None:
     """The line that makes upstream divide each micro-batch's loss by their number, where there is one."""
     if hasattr(trainer, "loss_is_scaled_for_ga"):
         return "trainer.loss_is_scaled_for_ga = False"
-    return "trainer.model_accepts_loss_kwargs = False" if trainer.compute_loss_func is None else None
+    if trainer.compute_loss_func is None:
+        return "trainer.model_accepts_loss_kwargs = False"
+    return None
 
 
 def only_log(trainer: Trainer, step_end: Callable[[], Any]) -> None:
     """Has upstream's end of a step write its log, and leave the evaluation and the save for a second call."""
-    evaluate, save = trainer.control.should_evaluate, trainer.control.should_save
-    trainer.control.should_evaluate = trainer.control.should_save = False
+    evaluate = trainer.control.should_evaluate
+    save = trainer.control.should_save
+    trainer.control.should_evaluate = False
+    trainer.control.should_save = False
     step_end()
     trainer.control.should_evaluate |= evaluate
     trainer.control.should_save |= save
@@ -135,9 +135,13 @@ def ends_epoch(trainer: Trainer) -> bool:
 
 def has_finished(trainer: Trainer) -> bool:
     """Whether the run has taken its planned steps or has stopped early. Another callback may only have paused it."""
-    stoppers = [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
-    is_out_of_patience = any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
-    return is_out_of_patience or trainer.state.global_step >= trainer.state.max_steps
+    if trainer.state.global_step >= trainer.state.max_steps:
+        return True
+    return any(
+        callback.early_stopping_patience_counter >= callback.early_stopping_patience
+        for callback in trainer.callback_handler.callbacks
+        if isinstance(callback, EarlyStoppingCallback)
+    )
 
 
 def is_past_first_pass(trainer: Trainer) -> bool:
@@ -167,15 +171,23 @@ def batch_size(trainer: Trainer) -> int:
     return int(trainer._train_batch_size)
 
 
-def step_after(trainer: Trainer, batches: list[Any]) -> list[Any]:
+def data_parallel_size(trainer: Trainer) -> int:
+    """How many different batches the ranks take at a time. Under tensor or context parallelism, several share one."""
+    per_replica = trainer._train_batch_size * trainer.args.gradient_accumulation_steps
+    return int(trainer.get_total_train_batch_size(trainer.args) // per_replica)
+
+
+def as_full_window(trainer: Trainer, batches: list[Any]) -> list[Any]:
     """`batches`, such that the loop takes a step after the last one although they do not fill a window."""
     return batches if STEPS_ON_SHORT_WINDOW else _ShortWindow(trainer, batches)
 
 
 class _ShortWindow(list[Any]):
-    """Older loops step only on a full window, and decide so in a local variable right after taking the next batch.
+    """A window that an older loop takes for a full one.
 
-    For that one decision the window is made to look full. The setting is back before any user code can see it.
+    Such a loop steps only on a full window. It decides that from `gradient_accumulation_steps` right after it has taken
+    a batch, and on its next line hands the decision to its accelerator's `gradient_state`. So the setting is changed
+    as the last batch is taken, and is back with that next line, before any user code can see it.
     """
 
     def __init__(self, trainer: Trainer, batches: list[Any]) -> None:
@@ -185,27 +197,37 @@ class _ShortWindow(list[Any]):
     def __iter__(self) -> Iterator[Any]:
         yield from self[:-1]
         args = self._trainer.args
-        configured = args.gradient_accumulation_steps
-
-        def put_back(call: Callable[..., Any], *call_args: Any) -> Any:
-            seams.close()
-            return call(*call_args)
-
-        with Seams(self._trainer) as seams:
-            seams.callback(setattr, args, "gradient_accumulation_steps", configured)
-            seams.wrap_shared(self._trainer.accelerator.gradient_state, "_set_sync_gradients", put_back)
+        accelerator = self._trainer.accelerator
+        with ExitStack() as undo:
+            undo.callback(setattr, args, "gradient_accumulation_steps", args.gradient_accumulation_steps)
+            undo.callback(setattr, accelerator, "gradient_state", accelerator.gradient_state)
             args.gradient_accumulation_steps = len(self)
+            accelerator.gradient_state = _OnFirstUse(accelerator.gradient_state, undo.close)
             yield self[-1]
 
 
-def data_parallel_size(trainer: Trainer) -> int:
-    """How many different batches the ranks take at a time. Under tensor or context parallelism, several share one."""
-    per_replica = trainer._train_batch_size * trainer.args.gradient_accumulation_steps
-    return int(trainer.get_total_train_batch_size(trainer.args) // per_replica)
+class _OnFirstUse:
+    """Stands in for an object, and calls `action` when an attribute is asked for.
+
+    A wrapper would not do for a gradient state, because all of them in a process share their attributes.
+    """
+
+    def __init__(self, real: Any, action: Callable[[], None]) -> None:
+        self._real = real
+        self._action = action
+
+    def __getattr__(self, name: str) -> Any:
+        self._action()
+        return getattr(self._real, name)
 
 
 class NanFilter:
-    """Turns upstream's filter off when `training_step` returns, and on again at the loop's next call."""
+    """Spares a guarded loop upstream's NaN filter, which waits twice for the device after every micro-batch.
+
+    The loop reads `logging_nan_inf_filter` between `training_step` and `floating_point_ops`, where none of a script's
+    code runs. The setting is off for that moment only. The guard reads the losses once a step, and mends the running
+    sum itself.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -213,22 +235,23 @@ class NanFilter:
         self._guarded_step: Any = None
 
     def attach(self, seams: Seams) -> None:
-        """Call once the guard has wrapped `training_step`."""
+        """Has the loop's next call turn the filter on again. Call it once the guard has wrapped `training_step`."""
         self._guarded_step = seams.current(Seam.MICRO_BATCH)
-        seams.around(Seam.FLOPS, self._count_flops)
+        seams.around(Seam.FLOPS, self._before_flops)
         seams.callback(self.resume)
 
     def pause(self) -> None:
-        """Call as the guard's `training_step` returns. If a script has wrapped that, its code would see the setting."""
+        """Turns the filter off as `training_step` returns, unless a script has wrapped that and would see it."""
         if self._trainer.training_step is self._guarded_step and self._trainer.args.logging_nan_inf_filter is True:
             self._is_paused = True
             self._trainer.args.logging_nan_inf_filter = False
 
     def resume(self) -> None:
+        """Turns the filter on again, if it was paused."""
         if self._is_paused:
             self._is_paused = False
             self._trainer.args.logging_nan_inf_filter = True
 
-    def _count_flops(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _before_flops(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.resume()
         return call(*args, **kwargs)

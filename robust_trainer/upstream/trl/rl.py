@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,86 +11,99 @@ from ..kinds import RlTrainer, Trainer, is_rl
 
 # Advanced by a trainer's loss, so a replay starts them from where the step found them.
 _RUNNING_VALUES = ("_total_train_tokens", "entropy_coef", "_last_world_entropy", "_entropy_window_stats")
+# How far the trainer has come among the micro-batches of its rollout and its step.
+_POSITION = ("_step", "_current_train_step_time")
 # Lists of values, by mode and by key, that wait for the next log.
 _METRIC_STORES = ("_metrics", "_stored_metrics")
 
 
 def running_values(trainer: Trainer) -> dict[str, Any]:
     """The counters that a step advances. TRL rebinds them and never edits them, so references are enough."""
-    attributes = vars(trainer)
-    return {name: attributes[name] for name in _RUNNING_VALUES if name in attributes}
+    return _attributes(trainer, _RUNNING_VALUES)
 
 
 @contextmanager
 def rewound(trainer: Trainer, before: dict[str, Any]) -> Iterator[Callable[[], None]]:
-    """Lets a step run again. Its effects are dropped unless the yielded function is called to adopt them."""
+    """Lets a step run again, from the `running_values` that it had `before`.
+
+    Its effects are dropped, unless the yielded function is called to adopt them.
+    """
     attributes = vars(trainer)
-    position, first_attempt = _position(trainer), running_values(trainer)
-    stores = [store for name in _METRIC_STORES if isinstance(store := attributes.get(name), dict) and "train" in store]
-    pending = [store["train"] for store in stores]
+    position = _attributes(trainer, _POSITION)
+    first_values = running_values(trainer)
+    stores = _attributes(trainer, _METRIC_STORES).values()
+    first_metrics = [(store, store["train"]) for store in stores if isinstance(store, dict) and "train" in store]
 
     def adopt() -> None:
-        first_attempt.clear()
-        for store, lists in zip(stores, pending, strict=True):
+        first_values.clear()
+        for store, lists in first_metrics:
             for key, values in store["train"].items():
                 if values:  # a rollout's own metrics have other keys, so the tail is this step's first attempt
                     lists[key][-len(values) :] = values
 
     attributes.update(before)
-    for store in stores:
+    for store, _ in first_metrics:
         store["train"] = defaultdict(list)
     try:
         yield adopt
     finally:
-        attributes.update(first_attempt | position)
-        for store, lists in zip(stores, pending, strict=True):
+        attributes.update(first_values | position)
+        for store, lists in first_metrics:
             store["train"] = lists
 
 
-class Mark:
-    """How far TRL's metrics of one mode had come."""
-
-    __slots__ = ("_lengths", "_lists", "_running", "_trainer")
+class MetricsMark:
+    """A point in TRL's metrics of one mode, to which they can be set back."""
 
     def __init__(self, trainer: Trainer, mode: str) -> None:
         store = vars(trainer).get("_metrics")
-        self._trainer, self._lists = trainer, store.get(mode, {}) if isinstance(store, dict) else {}
-        self._lengths = self._now() if self._lists else {}
-        self._running = {} if store is None else running_values(trainer)
+        self._trainer = trainer
+        self._lists = store.get(mode, {}) if isinstance(store, dict) else {}
+        self._lengths = self._present_lengths()
+        self._running_values = {} if store is None else running_values(trainer)
 
     def is_current(self) -> bool:
-        return self._now() == self._lengths
+        """Whether no metric has been added since."""
+        return self._present_lengths() == self._lengths
 
     def rewind(self) -> None:
-        vars(self._trainer).update(self._running)
-        for key in self._now():
+        """Drops what has been added since, and sets the counters back."""
+        vars(self._trainer).update(self._running_values)
+        for key in self._present_lengths():
             del self._lists[key][self._lengths.get(key, 0) :]
             if not self._lists[key]:
                 del self._lists[key]
 
-    def _now(self) -> dict[str, int]:
-        lists = self._lists.items() if isinstance(self._lists, dict) else ()
-        return {key: len(values) for key, values in lists if isinstance(values, list)}
+    def _present_lengths(self) -> dict[str, int]:
+        if not isinstance(self._lists, dict):  # a subclass may keep something else under that name
+            return {}
+        return {key: len(values) for key, values in self._lists.items() if isinstance(values, list)}
 
 
 @contextmanager
-def muted(trainer: Trainer, moves_on: bool) -> Iterator[Callable[[], str]]:
-    """Drops the metrics of the block, and unless it `moves_on`, its count of micro-batches. Yields the latest key."""
-    attributes, scratch = vars(trainer), defaultdict[str, list[float]](list)
-    before = running_values(trainer) | ({} if moves_on else _position(trainer))
+def muted(trainer: Trainer, moves_on: bool) -> Iterator[Mapping[str, list[float]]]:
+    """Drops the metrics of the block, which it yields, and unless it `moves_on`, its count of micro-batches."""
+    attributes = vars(trainer)
+    dropped: dict[str, list[float]] = defaultdict(list)
+    before = running_values(trainer)
+    if not moves_on:
+        before |= _attributes(trainer, _POSITION)
     if "_metrics" in attributes:
-        before["_metrics"], attributes["_metrics"] = attributes["_metrics"], {"train": scratch, "eval": scratch}
+        before["_metrics"] = attributes["_metrics"]
+        attributes["_metrics"] = {"train": dropped, "eval": dropped}
     try:
-        yield lambda: next(reversed(scratch), "")
+        yield dropped
     finally:
         attributes.update(before)
 
 
-def _position(trainer: Trainer) -> dict[str, Any]:
-    return {name: vars(trainer)[name] for name in ("_step", "_current_train_step_time") if name in vars(trainer)}
+def _attributes(trainer: Trainer, names: tuple[str, ...]) -> dict[str, Any]:
+    """Those of these attributes that this kind and release of trainer has."""
+    return {name: vars(trainer)[name] for name in names if name in vars(trainer)}
 
 
 def batches_a_rollout(trainer: RlTrainer) -> int:
+    """How many micro-batches are taken from one rollout."""
     return int((trainer.args.steps_per_generation or 1) * trainer.args.num_iterations)
 
 
@@ -107,9 +120,10 @@ def drop_rollouts(trainer: Trainer) -> None:
 
 
 def group_size(trainer: RlTrainer) -> int:
-    """Completions a prompt, in the current mode."""
-    size = trainer.num_generations
-    return int(size if trainer.model.training else getattr(trainer, "num_generations_eval", size))
+    """The number of completions for each prompt, in the current mode."""
+    if trainer.model.training:
+        return int(trainer.num_generations)
+    return int(getattr(trainer, "num_generations_eval", trainer.num_generations))
 
 
 def truncated_share(trainer: RlTrainer) -> float | None:
