@@ -6,7 +6,7 @@ export WANDB_MODE = offline
 
 SHORT_SUITE = tests/stacks tests/upstream tests/test_as_stock.py tests/checks/data/test_preparation.py \
 	tests/checks/data/test_rows.py tests/checks/data/test_other_trainers.py tests/checkpoints/test_rollback.py \
-	tests/step/test_feed.py tests/guard/test_logs.py tests/step/test_cost.py
+	tests/step/test_data_supply.py tests/guard/test_logs.py tests/step/test_cost.py
 
 QUICK = tests/step tests/curves tests/data tests/report tests/upstream tests/checkpoints/test_save.py \
 	tests/checkpoints/test_rollback.py tests/checks/test_own_checks.py tests/checks/data/test_rows.py tests/test_as_stock.py \

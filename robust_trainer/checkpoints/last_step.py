@@ -13,7 +13,7 @@ from typing import Any
 
 from ..guard.context import Context
 from ..runtime.randomness import RandomState, undisturbed
-from ..step.replay import Recorder
+from ..step.recorder import Recorder
 from ..upstream import user_code
 from ..upstream.transformers import saving, training_loop
 from ..upstream.transformers.seams import Seam, Seams

@@ -27,7 +27,7 @@ from ..monitor import endings
 from ..monitor.run_monitor import RunMonitor
 from ..monitor.signals import Interrupt
 from ..step import weight_scans
-from ..step.feed import Feed, NoSteps
+from ..step.data_supply import DataSupply, NoSteps
 from ..step.metrics import SKIPPED_STEPS, Meter
 from ..step.rewards import Rewards, RolloutCounter
 from ..step.step import Result, Stepper
@@ -59,7 +59,7 @@ class Loop:
         self._monitor = monitor
         self._call = call
         self._seams = Seams(context.trainer)
-        self._feed = Feed(context, resumed=call.origin.checkpoint is not None)
+        self._data = DataSupply(context, resumed=call.origin.checkpoint is not None)
         self._rate_asked: float | None = None
         self._rate_loaded: float | None = None
 
@@ -68,7 +68,7 @@ class Loop:
         self._monitor.begin_loop()
         context.checks.call_once("before_wrapping")
         with self._seams as seams:
-            seams.around(Seam.LOADER, self._feed.loader)
+            seams.around(Seam.LOADER, self._data.loader)
             seams.around(Seam.LOAD_OPTIMIZER, self._load_optimizer)
             seams.around(Seam.CALLBACKS, self._callbacks)
             seams.around(Seam.ON_TRAIN_BEGIN, self._begin)
@@ -112,7 +112,7 @@ class Loop:
                 rate_loaded=self._rate_loaded,
                 inexact=origin.state.inexact,
             )
-        self.training = Training(context, self._seams, self._feed, self._rewards, self._monitor, self._call)
+        self.training = Training(context, self._seams, self._data, self._rewards, self._monitor, self._call)
         self.training.begin(resumed)
         return context.trainer.control
 
@@ -128,12 +128,12 @@ class Training:
     """The guard's part in the loop, from the first step to the last."""
 
     def __init__(
-        self, context: Context, seams: Seams, feed: Feed, rewards: Rewards, monitor: RunMonitor, call: LoopCall
+        self, context: Context, seams: Seams, data: DataSupply, rewards: Rewards, monitor: RunMonitor, call: LoopCall
     ) -> None:
         trainer = context.trainer
         self._context = context
         self._seams = seams
-        self._feed = feed
+        self._data = data
         self._call = call
         self.signals = monitor.signals
         self.nan_filter = NanFilter(trainer)
@@ -243,11 +243,11 @@ class Training:
         if self._takes_no_step:
             return [], None
         context = self._context
-        if self._feed.opens_pass(args, kwargs):  # a resume restores the generators here, and else after the fetch
+        if self._data.opens_pass(args, kwargs):  # a resume restores the generators here, and else after the fetch
             self._last_step.note_next_step()
         try:
             with context.progress.doing("data loading"), self.signals.interruptible(context.ranks.world == 1):
-                batches, num_items = self._feed.window(call, *args, **kwargs)
+                batches, num_items = self._data.window(call, *args, **kwargs)
         except Interrupt:
             self.stop.now()
         except Exception:
@@ -272,7 +272,7 @@ class Training:
             self._before_first_batch(Argument.MODEL.of(args, kwargs))
         context.checks.call("on_batch", context.steps_done + 1, progress.batch)
         if context.ranks.world > 1 and "malformed_row" in context.journal.history.warnings:
-            self._feed.meet_before_batch(begun=len(self.stepper.recorder.batches))
+            self._data.meet_before_batch(begun=len(self.stepper.recorder.batches))
         with progress.doing("forward pass"):
             loss = self.stepper.micro_batch(call, args, kwargs)
         progress.batch = None
@@ -301,7 +301,7 @@ class Training:
     def _step_end(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Comes after each step and each epoch. All ranks meet here."""
         context, result = self._context, self.stepper.end_step()
-        self._feed.note_control()
+        self._data.note_control()
         if self._takes_no_step:
             return
         if context.steps_done > context.progress.first_step and not self.stepper.has_stepped:
@@ -368,7 +368,7 @@ class Training:
         self.checkpoints.close(has_finished=training_loop.has_finished(context.trainer))
         if done and skipped and not stepper.applied and (skipped >= done or not context.progress.first_step):
             context.journal.record(all_steps_skipped(step=done, count=skipped))
-        context.checks.post(self._feed.finish(), done)
+        context.checks.post(self._data.finish(), done)
         context.checks.call("on_end", done)
         context.checks.exchange()
 

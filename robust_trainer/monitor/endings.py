@@ -8,7 +8,7 @@ from ..guard.context import Context
 from ..incidents import TRAINING_SET, Incident, TrainingFault, exception_words
 from ..messages import endings as messages
 from ..messages.steps import row_lengths
-from ..step import nan_source
+from ..step import faulty_rows
 from ..upstream.torch import tracebacks
 
 NOT_BEGUN = Rescued(not_saved="training had not begun")
@@ -46,7 +46,7 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
     if context.ranks.world > 1:
         where += f" on rank {context.ranks.rank}"
     lines = [f"It was raised in {where}."]
-    if lengths := nan_source.lengths(batch):
+    if lengths := faulty_rows.lengths(batch):
         lines.append(f"The batch has {row_lengths(lengths)}.")
         details["lengths"] = lengths
     if unsplit:
@@ -67,7 +67,7 @@ def _with_rows(context: Context, error: BaseException, incident: Incident) -> In
     if batch is None or phase == "evaluation":
         return incident
     find = context.rows.of_longest if unsplit else context.rows.of_whole
-    return nan_source.blame(lambda: find(batch)).added_to(incident)
+    return faulty_rows.find(lambda: find(batch)).added_to(incident)
 
 
 def outcome_of(context: Context, rescued: Rescued) -> tuple[str, dict[str, Any]]:

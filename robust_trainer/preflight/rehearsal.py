@@ -20,7 +20,7 @@ from ..messages.steps import row_lengths
 from ..probes.batches import batch_maker
 from ..probes.no_trace import no_trace
 from ..runtime.randomness import can_restore_generator
-from ..step import nan_source, oom_split
+from ..step import faulty_rows, pieces
 from ..upstream import engines, user_code
 from ..upstream.kinds import Trainer, is_rl
 from ..upstream.torch import sizes
@@ -161,7 +161,7 @@ class Rehearsal:
             yield lambda: fixed + most
 
     def _summary(self, longest: Any, memory: int, seconds: float) -> Incident:
-        steps, lengths = schedule.planned_steps(self._trainer, before_train=True), nan_source.lengths(longest)
+        steps, lengths = schedule.planned_steps(self._trainer, before_train=True), faulty_rows.lengths(longest)
         message = (
             f"the longest batch{f' has {row_lengths(lengths)}, and' * bool(lengths)} ran forward and "
             f"backward.\nPeak memory: {'about ' * (not _counts_memory(self._device))}{sizes.in_words(memory)}, with "
@@ -207,7 +207,7 @@ def _longest_rows(trainer: Trainer, count: int) -> list[int]:
         return list(np.argsort(-table.lengths(), kind="stable")[:count].tolist())
     with batch_maker(trainer) as collate:
         batches = ((number, collate([number])) for number in spread(len(dataset), max(_SAMPLE, count)))
-        measured = {number: oom_split.size(batch) or len(str(batch)) for number, batch in batches}
+        measured = {number: pieces.size(batch) or len(str(batch)) for number, batch in batches}
     return sorted(measured, key=measured.__getitem__, reverse=True)[:count]
 
 

@@ -47,8 +47,8 @@ KNOWN_BUGS = (
     KnownBug(
         package="transformers",
         releases=">=4.57.6,<5.27.1",
-        effect="The last, short accumulation window of an iterable dataset is never applied, and a stream shorter than one "
-        "window loops forever.",
+        effect="The last, short accumulation window of an iterable dataset is never applied, and a stream shorter than "
+        "one window loops forever.",
         remedy="Upgrade transformers, or make the stream a whole number of windows long.",
     ),
     KnownBug(
@@ -60,8 +60,8 @@ KNOWN_BUGS = (
     KnownBug(
         package="transformers",
         releases="==5.27.1",
-        effect="Resuming a Mixtral or Qwen3-MoE, or loading its best checkpoint at the end, leaves the experts at their base "
-        "values.",
+        effect="Resuming a Mixtral or Qwen3-MoE, or loading its best checkpoint at the end, leaves the experts at "
+        "their base values.",
         remedy="Load the model from the checkpoint with `from_pretrained` first.",
     ),
     KnownBug(

@@ -53,10 +53,7 @@ def is_users(function: Any) -> bool:
         module = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
         if module.partition(".")[0] not in _LIBRARIES and not unsloth.owns(module):
             return True
-        if isinstance(function, partial):
-            function = function.func
-        else:
-            function = getattr(function, "__wrapped__", None)
+        function = _wrapped_by(function)
     return True
 
 
@@ -106,6 +103,12 @@ def intercepts_state(model: nn.Module) -> bool:
 def intercepts_loading(model: nn.Module) -> bool:
     """Whether a user's code has a say in how the weights of `model` are loaded."""
     return _intercepts(model, _LOADING_HOOKS, _LOADING_METHODS)
+
+
+def _wrapped_by(function: Any) -> Any:
+    if isinstance(function, partial):
+        return function.func
+    return getattr(function, "__wrapped__", None)
 
 
 def _intercepts(model: nn.Module, hooks: tuple[str, ...], methods: tuple[str, ...]) -> bool:

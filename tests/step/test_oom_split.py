@@ -10,7 +10,7 @@ import kit
 from kit.faults import finite, lora, poisoned, trained, upstream_logs
 from kit.heads import bert, labelled, preferring, t5
 from kit.mishaps import RARELY, saved_steps, small_device
-from robust_trainer.step import oom_split
+from robust_trainer.step import pieces
 
 SGD = {"optim": "sgd", "learning_rate": 0.1}
 
@@ -81,10 +81,10 @@ def test_each_piece_has_the_bounds_of_its_own_documents(rows):
     batch = {"input_ids": numbers + 4, "labels": numbers.masked_fill(numbers == 0, -100), "position_ids": numbers}
     batch["cu_seq_lens_q"] = torch.tensor(bounds_of(numbers))
     for limit in (5, 8, 15):
-        parts = oom_split.under(batch, limit, at_documents=True)
-        assert all(oom_split.size(each) < limit for each in parts)
+        parts = pieces.smaller_than(batch, limit, at_documents=True)
+        assert all(pieces.size(each) < limit for each in parts)
         assert all(each["cu_seq_lens_q"].tolist() == bounds_of(each["position_ids"]) for each in parts)
-        assert torch.equal(oom_split.joined([each["input_ids"] for each in parts], parts, batch), batch["input_ids"])
+        assert torch.equal(pieces.joined([each["input_ids"] for each in parts], parts, batch), batch["input_ids"])
 
 
 @pytest.mark.parametrize("head", ["classifier", "seq2seq"])
