@@ -33,6 +33,17 @@ class RunningBuffers:
         self._model = model
         self._start_over()
 
+    def _start_over(self) -> None:
+        self._structure = ModelStructure(self._model)
+        self._places = [
+            _Place(module, name)
+            for module, name in saved_buffers(self._model)
+            if _keeps_statistics(module) or _is_small_float(getattr(module, name))
+        ]
+        self._copies: _Buffers = {}
+        self._saves = 0
+        self._at_first_save: dict[_Place, tuple[torch.Tensor, list[int]]] = {}  # each tensor, and its edit count
+
     def save(self) -> None:
         """Copies the buffers. Call it before a step's first forward pass."""
         if not self._structure.is_current():
@@ -74,17 +85,6 @@ class RunningBuffers:
         finally:
             self._copies = present
             self.restore()
-
-    def _start_over(self) -> None:
-        self._structure = ModelStructure(self._model)
-        self._places = [
-            _Place(module, name)
-            for module, name in saved_buffers(self._model)
-            if _keeps_statistics(module) or _is_small_float(getattr(module, name))
-        ]
-        self._copies: _Buffers = {}
-        self._saves = 0
-        self._at_first_save: dict[_Place, tuple[torch.Tensor, list[int]]] = {}  # each tensor, and its edit count
 
     def _is_running(self, place: _Place, buffer: torch.Tensor) -> bool:
         """Whether the first step has changed this buffer, or a later one may."""

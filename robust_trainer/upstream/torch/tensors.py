@@ -93,7 +93,9 @@ def buffer_of(module: nn.Module, name: str) -> torch.Tensor | None:
     if name not in module._buffers:  # a scripted module's table has no `get`
         return None
     buffer = module._buffers[name]
-    return None if nn.parameter.is_lazy(buffer) else buffer
+    if buffer is None or nn.parameter.is_lazy(buffer):
+        return None
+    return buffer
 
 
 @torch.no_grad()
