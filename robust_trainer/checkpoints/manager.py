@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from ..checks.base import Step
-from ..curves import explosion
 from ..guard.context import Context
 from ..incidents import Incident
 from ..step import weight_scans
@@ -152,7 +151,7 @@ class CheckpointManager:
         self.history.close(trouble, has_finished)
 
     def _exploded(self) -> int | None:
-        return explosion.onset(self._stepper.detector.state())
+        return self._stepper.detector.explosion()
 
     def _save(self, before_save: Callable[[], None], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context, trainer = self._context, self._context.trainer

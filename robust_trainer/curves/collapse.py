@@ -6,10 +6,9 @@ from itertools import islice
 
 from ..incidents import Incident, Severity, finding
 from .curve import Curve, curve_of
-from .facts import Facts
-from .log import Log
+from .log import Facts, Log
 from .meanings import is_about_form
-from .rewarding import FEWEST_STEPS, is_improving, reward_functions
+from .rewards import FEWEST_STEPS, is_improving, reward_functions
 
 _FEWEST_ROWS, _STRETCH, _STRETCH_ROWS, _OPENING = 6, 0.1, 2, 0.05
 _LEFT_OF_REWARD = 0.5  # of a level that it had held

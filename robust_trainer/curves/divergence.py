@@ -15,8 +15,9 @@ from statistics import median
 from typing import Any
 
 from ..incidents import Incident, finding
+from . import explosion
+from .log import finite
 from .noise import Noise, chance_bound
-from .values import finite
 
 _RECENT_STEPS = 24
 _RANGE_SIZE = 96
@@ -238,6 +239,9 @@ class Detector:
         after = [lowest] * max(len(losses) - len(before), 2)  # an explosion's own swings are not the run's noise
         is_clear = _is_clear_rise(before or [found.details["usual"]], after)
         return replace(found, step=end) if is_clear else None
+
+    def explosion(self) -> int | None:
+        return explosion.onset(self.state())
 
     def blow_up(self) -> int | None:
         """The step at which the loss or the gradient norm shot up, if it has stayed up since."""

@@ -10,8 +10,7 @@ from statistics import median
 from ..incidents import Incident, finding
 from ..messages import training as messages
 from .curve import Curve, curve_of, finite_series
-from .facts import Facts
-from .log import Log
+from .log import Facts, Log
 from .meanings import direction
 from .noise import Noise, chance_bound
 

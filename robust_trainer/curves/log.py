@@ -1,11 +1,17 @@
-"""A run's `log_history` as numbers by step, whether it comes from a live trainer or from a file of any age."""
+"""A run's `log_history` as numbers by step, whether it comes from a live trainer or from a file of any age.
+
+Values that come back from a saved state.
+
+What the rules know about a run besides its log. A live run knows more than a file tells.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from math import inf, nan
-from typing import Any
+from math import inf, isfinite, nan
+from typing import Any, NamedTuple
 
 Row = dict[str, float]
 
@@ -129,3 +135,32 @@ def rows_by_step(history: list[Any], logging_steps: int, global_step: int | None
     if not went_back:
         return rows
     return {step: rows[step] for step in sorted(rows) if not global_step or step <= global_step}
+
+
+def finite(value: Any) -> Any:
+    """`value` itself. Raises `ValueError` unless it is a finite number."""
+    if not isinstance(value, int | float) or not isfinite(value):
+        raise ValueError(f"{value!r:.40} stands where a finite number belongs")
+    return value
+
+
+class Facts(NamedTuple):
+    """The defaults are for a log that has been read from a file.
+
+    Attributes:
+        keeps_best: The best checkpoint is the one that is kept.
+        said: The codes of the warnings and errors so far. A rule does not say again what one of them explains.
+        has_ended: No step will follow.
+        factors: By how much accumulation and ranks could multiply the loss; `None` if that is not known.
+        logs_true_norm: False where a gradient norm of 0 may be logged for a step that had gradients.
+        weightless: The reward functions whose weight is 0.
+        masks_truncated: Truncated completions are left out of the loss.
+    """
+
+    keeps_best: bool = False
+    said: Collection[str] = ()
+    has_ended: bool = True
+    factors: Collection[int] | None = None
+    logs_true_norm: bool = True
+    weightless: Collection[str] = ()
+    masks_truncated: bool = False

@@ -5,10 +5,9 @@ from math import log1p, prod
 
 from ..incidents import Incident, finding
 from .curve import Curve, curve_of
-from .facts import Facts
-from .log import Log, Row
+from .log import Facts, Log, Row
 from .noise import RARE
-from .rewarding import signal_share
+from .rewards import signal_share
 
 _STRETCH, _STRETCH_ROWS, _FEWEST_STEPS = 0.1, 3, 10
 _RISE, _RISE_OF_OPENING, _ENOUGH_RISE = 0.4, 0.15, 0.5  # of the best level; of the first, or this much in any case

@@ -6,7 +6,7 @@ from .curve import Curve, curve_of, finite_series
 from .evaluations import evaluation_losses, task_metrics
 from .log import Log
 from .meanings import direction
-from .rewarding import reward_functions
+from .rewards import reward_functions
 
 _OPENING, _ENDING = 0.05, 0.1
 _LEAST_GAIN = 0.01  # of an evaluation's first value

@@ -9,7 +9,7 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from ..incidents import Incident, finding
-from .values import finite
+from .log import finite
 
 # A reward that succeeds one time in ten gives signal to a tenth of the groups even if success depends on the prompt
 # alone. A hundred such groups in a row are all silent with a chance of 3 in 100,000.

@@ -3,20 +3,19 @@
 from collections.abc import Callable, Iterator
 
 from ..incidents import Incident
-from . import collapse, evaluations, losses, rewarding
-from .facts import Facts
-from .log import Log
+from . import collapse, evaluations, losses, rewards
+from .log import Facts, Log
 
 Rule = Callable[[Log, Facts], Iterator[Incident]]
 
 # What these find is a fault of the set-up, which more steps will not mend.
-CERTAIN: tuple[Rule, ...] = (losses.no_gradient, evaluations.misscaled, rewarding.mismatch)
+CERTAIN: tuple[Rule, ...] = (losses.no_gradient, evaluations.misscaled, rewards.mismatch)
 # What these find may yet pass while the run goes on.
 PASSING: tuple[Rule, ...] = (
     losses.lost_ground,
     evaluations.overfitting,
-    rewarding.dead_functions,
-    rewarding.wasted,
+    rewards.dead_functions,
+    rewards.wasted,
     collapse.collapsed,
 )
 

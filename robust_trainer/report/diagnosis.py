@@ -1,26 +1,37 @@
-"""From a run's files to a verdict, its findings and the checkpoint to resume from."""
+"""From a run's files to a verdict, its findings and the checkpoint to resume from.
+
+The rows that a run's incidents blame, gathered by dataset and by code.
+"""
 
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 from types import SimpleNamespace
-from typing import cast
+from typing import NamedTuple, cast
 
 from ..checkpoints.inspect import Checkpoint, inspect
 from ..config import GuardConfig
 from ..curves import progress
 from ..curves.evaluations import wrong_best
-from ..curves.facts import Facts
-from ..curves.log import Log, count
+from ..curves.log import Facts, Log, count
 from ..curves.verdicts import verdicts
 from ..guard.journal import KEPT, graded
-from ..incidents import SEVERITIES, Code, Incident
+from ..incidents import SEVERITIES, TRAINING_SET, Code, Incident
 from ..messages import weights as weight_messages
 from ..messages.steps import blow_up_advice
 from ..monitor.status import State
-from . import endings, faults, trends
-from .guilty import Guilty, guilty_rows
+from . import faults, playback
+from .recorded import status_of, with_ending
 from .runs import RunFiles
+
+
+class Guilty(NamedTuple):
+    """`rows` are indices in the dataset that the user passed. Long lists and frequent incidents are cut short."""
+
+    dataset: str
+    code: str
+    rows: list[int]
+    is_complete: bool
 
 
 @dataclass(frozen=True)
@@ -63,8 +74,8 @@ class Diagnosis:
 
 
 def diagnose(run: RunFiles) -> Diagnosis:
-    rl, status = run.log.is_rl(), endings.status_of(run)
-    recorded = _recorded(run, endings.with_ending(run, status))
+    rl, status = run.log.is_rl(), status_of(run)
+    recorded = _recorded(run, with_ending(run, status))
     incidents = recorded + [each for each in _inferred(run, rl) if not any(_covers(known, each) for known in recorded)]
     incidents += [each for each in _judged(run.log, incidents) if not any(_covers(known, each) for known in recorded)]
     if (
@@ -74,7 +85,7 @@ def diagnose(run: RunFiles) -> Diagnosis:
     ):
         incidents.append(weight_messages.in_checkpoint(step=newest.step, name=newest.path.name))
 
-    resume_from, passed_over = _way_back(run, incidents, trends.Levels(run.log, rl))
+    resume_from, passed_over = _way_back(run, incidents, playback.Levels(run.log, rl))
     incidents = _regraded(incidents, run)  # only now, since a silenced code makes no checkpoint sound
     summary = [each for each in incidents if each.is_a("data_summary") and each.severity == "info"]
     findings = _grouped([each for each in incidents if each not in summary])
@@ -120,13 +131,16 @@ def _inferred(run: RunFiles, rl: bool) -> list[Incident]:
     hidden = faults.hidden_non_finite(log.without_counted_faults(), rl)
     found = [*faults.no_steps(log), *counted, *(each for each in hidden if not any(_covers(c, each) for c in counted))]
     for index, each in enumerate(found):
-        if each.is_a("non_finite_weights", "skip_limit") and (spike := trends.blow_up(log, rl, each.step)) is not None:
+        if (
+            each.is_a("non_finite_weights", "skip_limit")
+            and (spike := playback.blow_up(log, rl, each.step)) is not None
+        ):
             message = f"{each.message.splitlines()[0]}\n{blow_up_advice(spike)}"
             found[index] = replace(each, message=message, details=each.details | {"spike_step": spike})
-    found += trends.divergence(log, rl)
+    found += playback.divergence(log, rl)
     if not _any(found, "non_finite_weights", "skip_limit"):  # either one stalls the schedule and ruins the rollouts
         found += faults.dead_learning_rate(log, rl)
-        found += trends.rollouts(log) if rl else ()
+        found += playback.rollouts(log) if rl else ()
     return found
 
 
@@ -149,7 +163,7 @@ def _any(incidents: list[Incident], *codes: Code) -> bool:
 
 
 def _way_back(
-    run: RunFiles, incidents: list[Incident], levels: trends.Levels
+    run: RunFiles, incidents: list[Incident], levels: playback.Levels
 ) -> tuple[Path | None, list[tuple[Path, str]]]:
     """The newest good checkpoint and the reasons against those after it. Failing that, one that was not checked."""
     passed_over: list[tuple[Path, str]] = []
@@ -170,7 +184,7 @@ def _way_back(
     return offered.path, list(takewhile(lambda pair: pair[0] != offered.path, passed_over))
 
 
-def _tainted(checkpoint: Checkpoint, incidents: list[Incident], levels: trends.Levels) -> str | None:
+def _tainted(checkpoint: Checkpoint, incidents: list[Incident], levels: playback.Levels) -> str | None:
     """Why the weights in `checkpoint` are not to be trusted."""
     restored_at = None
     for incident in reversed(incidents):
@@ -205,3 +219,16 @@ def _grouped(incidents: list[Incident]) -> list[Finding]:
         total = count(group[-1].details.get("count")) if len(group) > KEPT else None
         findings.append(Finding(group[0], sorted({each.step for each in group}), max(len(group), total or 0)))
     return sorted(findings, key=lambda each: -SEVERITIES.index(each.first.severity))
+
+
+def guilty_rows(incidents: list[Incident]) -> list[Guilty]:
+    groups: dict[tuple[str, str], list[Incident]] = {}
+    for each in incidents:
+        if each.severity != "info" and isinstance(each.details.get("dataset_rows"), list):
+            groups.setdefault((str(each.details.get("dataset", TRAINING_SET)), each.code), []).append(each)
+    found = []
+    for (dataset, code), group in groups.items():
+        rows = {number for each in group for row in each.details["dataset_rows"] if (number := count(row)) is not None}
+        is_complete = not any(each.details.get("count") or "dataset_rows_complete" in each.details for each in group)
+        found += [Guilty(dataset, code, sorted(rows), is_complete)] if rows else []
+    return found

@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from ..curves.evaluations import evaluation_losses, is_measure
 from ..curves.log import Log, count
 from ..curves.meanings import direction
-from ..curves.rewarding import reward_functions
+from ..curves.rewards import reward_functions
 from ..incidents import printable, shorten
 from . import text
 from .diagnosis import Diagnosis

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from ..curves.log import Log
 from ..curves.progress import Change
-from ..curves.rewarding import waste
+from ..curves.rewards import waste
 from ..incidents import manual_entry, printable
 from .diagnosis import Diagnosis, Finding
 

@@ -9,8 +9,7 @@ from kit.noisy_logs import FAULTS, faulty_run, healthy_run
 from kit.playback import alarms, in_the_report, while_training
 from robust_trainer.curves.collapse import collapsed
 from robust_trainer.curves.evaluations import against_the_loss
-from robust_trainer.curves.facts import Facts
-from robust_trainer.curves.log import Log
+from robust_trainer.curves.log import Facts, Log
 from robust_trainer.curves.noise import SURE, Noise, chance_bound
 from tests.curves.test_divergence import found, run
 from tests.curves.test_verdicts import evaluated, log, rl, said

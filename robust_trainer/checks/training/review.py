@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...curves import verdicts
-from ...curves.facts import Facts
+from ...curves.log import Facts
 from ...incidents import Incident, defaults
 from ...upstream import engines
 from ...upstream.kinds import is_rl

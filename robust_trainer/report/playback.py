@@ -10,7 +10,7 @@ from ..curves.curve import Curve, curve_of
 from ..curves.divergence import ORDINARY_RL_NORM, Detector
 from ..curves.log import Log, count, number
 from ..curves.noise import RARE
-from ..curves.rewarding import is_improving, signal_share, waste
+from ..curves.rewards import is_improving, signal_share, waste
 from ..curves.rollouts import Rollout, RolloutHealth
 from ..incidents import Incident
 

@@ -5,8 +5,7 @@ from math import isfinite, isnan, sqrt
 
 from ..incidents import Incident, finding, listed
 from .curve import Curve, curve_of
-from .facts import Facts
-from .log import Log, Row
+from .log import Facts, Log, Row
 from .meanings import is_about_form, is_penalty
 from .noise import RARE, SURE
 
