@@ -10,7 +10,6 @@ import contextlib
 import io
 import logging
 import os
-import random
 import shutil
 import sys
 import tempfile
@@ -126,31 +125,36 @@ def timed(action, *args):
     return time.perf_counter() - start
 
 
-def save_times(trainer, is_guarded, save, *args, flushes=False):
-    """The time of a whole save, and that of upstream's writer together with the proof, if there is one."""
-    trainer.guard = type(trainer.guard)(enabled=is_guarded)
-    with clocked(*((SaveObserver, "write") if is_guarded else (transformers.Trainer, "_save"))) as written:
-        whole = timed(save, *args) + (timed(os.sync) if flushes else 0)
+def save_time(save, *args, flushes=False):
+    """The time of one save, whose files are then removed."""
+    seconds = timed(save, *args)
+    if flushes:
+        seconds += timed(os.sync)
     shutil.rmtree("out")
-    return whole, written[0]
+    return seconds
+
+
+def proof_time(trainer):
+    """The time that one guarded `save_model` spends on reading the model back."""
+    with clocked(SaveObserver, "_prove") as proving:
+        save_time(trainer.save_model)
+    return proving[0]
 
 
 def cost(rounds):
     print("| Run | These checks | The proof | A checkpoint | save_model | The same, flushed |\n" + "|---" * 6 + "|")
     for lora in (False, True):
         trainer = kit.make(**smollm("chat", lora, rows=7473, max_steps=7))
-        clock = clocked(Runner, "_collect", lambda _, member, *__: bool(CODES & {*member.check.codes}))
+        clock = clocked(Runner, "_collect", lambda _, active, *__: bool(CODES & {*active.check.codes}))
         with clock as checks, contextlib.redirect_stdout(io.StringIO()):
             trainer.train()
         os.sync()
-        saves = {True: [], False: []}
-        for is_guarded in random.Random(0).sample([*saves] * rounds, 2 * rounds):
-            saves[is_guarded].append(save_times(trainer, is_guarded, trainer.save_model))
-        flushed = [save_times(trainer, False, trainer.save_model, flushes=True) for _ in range(10)]
-        checkpoints = [save_times(trainer, False, trainer._save_checkpoint, trainer.model, None) for _ in range(10)]
-        # The proof begins during the write, so what it costs is a difference between two saves.
-        proof = median(written for _, written in saves[True]) - median(written for _, written in saves[False])
-        wholes = (median(whole for whole, _ in times) for times in (checkpoints, saves[False], flushed))
+        proof = median(proof_time(trainer) for _ in range(rounds))
+        trainer.guard = type(trainer.guard)(enabled=False)
+        saves = [save_time(trainer.save_model) for _ in range(rounds)]
+        flushed = [save_time(trainer.save_model, flushes=True) for _ in range(10)]
+        checkpoints = [save_time(trainer._save_checkpoint, trainer.model, None) for _ in range(10)]
+        wholes = map(median, (checkpoints, saves, flushed))
         cells = [f"{checks[0]:.2f} s", f"{proof:.3f} s", *(f"{each:.2f} s ({proof / each:.0%})" for each in wholes)]
         print(f"| {'LoRA' if lora else 'Full'} | {' | '.join(cells)} |", flush=True)
 

@@ -9,21 +9,25 @@ from .report import command as report
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a wrong command line in one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command in `argv`, by default this process's, and returns the exit code."""
-    ours, theirs = _split(list(sys.argv[1:] if argv is None else argv))
+    if argv is None:
+        argv = sys.argv[1:]
+    own_arguments, script_arguments = _split(list(argv))
     parser = _parser()
-    args = parser.parse_args(ours)
+    args = parser.parse_args(own_arguments)
     if args.command == "run":
         if args.rehearse and not args.check:
             parser.error("--rehearse needs --check")
         from .launch import script
 
-        return script.run(args.target, theirs, module=args.module, check=args.check, rehearse=args.rehearse)
+        return script.run(args.target, script_arguments, module=args.module, check=args.check, rehearse=args.rehearse)
     if args.command == "doctor":
         from .hardware import doctor
 
@@ -34,12 +38,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     """Our arguments and the script's, which argparse must not see: it would act on `--help` and swallow `--`."""
     # The deepspeed launcher puts this option first, and means it for the script.
-    rank = argv[:1] if argv and argv[0].startswith(("--local_rank=", "--local-rank=")) else []
-    argv = argv[len(rank) :]
+    rank_option = []
+    if argv and argv[0].startswith(("--local_rank=", "--local-rank=")):
+        rank_option = argv[:1]
+        argv = argv[1:]
     if argv[:1] != ["run"]:
         return argv, []
-    end = next((at + 1 for at in range(1, len(argv)) if not argv[at].startswith("-")), len(argv))
-    return argv[:end], rank + argv[end:]
+    for position in range(1, len(argv)):
+        if not argv[position].startswith("-"):  # the script or the module
+            return argv[: position + 1], rank_option + argv[position + 1 :]
+    return argv, rank_option
 
 
 def _positive(text: str) -> int:

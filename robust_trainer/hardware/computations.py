@@ -18,8 +18,8 @@ from torch.nn import functional
 Array = NDArray[np.float64]
 
 _EPSILON = {"ieee": 2.0**-23, "none": 2.0**-23, "tf32": 2.0**-10, "bf16": 2.0**-7}
-_FORMATS = {"highest": "ieee", "high": "tf32", "medium": "bf16"}
-_LABELS = 8
+_FORMAT_BY_PRECISION = {"highest": "ieee", "high": "tf32", "medium": "bf16"}
+_LABELS = 8  # of a row with several
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Computation:
             inputs = [tensor.to(device, copy=True).requires_grad_() for tensor in self.inputs]
             value = self.compute(*inputs)
             gradients = torch.autograd.grad((value * self.seed_gradient.to(device, copy=True)).sum(), inputs)
-        return [_exact(tensor) for tensor in (value, *gradients)]
+        return [_as_float64(tensor) for tensor in (value, *gradients)]
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
@@ -57,7 +57,7 @@ def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return nullcontext()
 
 
-def _exact(tensor: torch.Tensor) -> Array:
+def _as_float64(tensor: torch.Tensor) -> Array:
     return tensor.detach().cpu().double().numpy()
 
 
@@ -66,36 +66,49 @@ def _rounded(values: Array | float, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _softmax_loss(rng: np.random.Generator, dtype: torch.dtype, batch: int, classes: int) -> Computation:
-    logits, labels = _rounded(rng.standard_normal((batch, classes)), dtype), rng.integers(classes, size=batch)
-    odds = np.exp(_exact(logits))
-    chances = odds / odds.sum(axis=1, keepdims=True)
+    logits = _rounded(rng.standard_normal((batch, classes)), dtype)
+    labels = rng.integers(classes, size=batch)
+    odds = np.exp(_as_float64(logits))
+    probabilities = odds / odds.sum(axis=1, keepdims=True)
     chosen = labels[:, None] == np.arange(classes)
     return Computation(
         inputs=(logits,),
         compute=lambda x: functional.cross_entropy(x, torch.from_numpy(labels).to(x.device, copy=True)),
         seed_gradient=_rounded(batch, dtype),
-        expected=(np.asarray(-np.log(chances[chosen]).mean()), chances - chosen),
+        expected=(np.asarray(-np.log(probabilities[chosen]).mean()), probabilities - chosen),
         terms=max(batch, classes),
     )
 
 
 def _sigmoid_loss(rng: np.random.Generator, dtype: torch.dtype, *shape: int) -> Computation:
-    logits, labels = _rounded(rng.standard_normal(shape), dtype), rng.integers(2, size=shape).astype(np.float64)
-    exact = _exact(logits)
+    logits = _rounded(rng.standard_normal(shape), dtype)
+    labels = rng.integers(2, size=shape).astype(np.float64)
+    exact = _as_float64(logits)
+    loss = (np.log1p(np.exp(exact)) - labels * exact).mean()
+    gradient = 1 / (1 + np.exp(-exact)) - labels
     return Computation(
         inputs=(logits,),
         compute=lambda x: functional.binary_cross_entropy_with_logits(x, _rounded(labels, dtype).to(x.device)),
         seed_gradient=_rounded(labels.size, dtype),
-        expected=(np.asarray((np.log1p(np.exp(exact)) - labels * exact).mean()), 1 / (1 + np.exp(-exact)) - labels),
+        expected=(np.asarray(loss), gradient),
         terms=labels.size,
     )
 
 
 def _product(rng: np.random.Generator, dtype: torch.dtype, batch: int, width: int) -> Computation:
-    shapes = (batch, width), (width, width // 2), (batch, width // 2)
-    left, right, seed_gradient = (_rounded(rng.standard_normal(shape), dtype) for shape in shapes)
-    a, b, g = _exact(left), _exact(right), _exact(seed_gradient)
-    return Computation((left, right), torch.matmul, seed_gradient, (a @ b, g @ b.T, a.T @ g), max(batch, width))
+    left = _rounded(rng.standard_normal((batch, width)), dtype)
+    right = _rounded(rng.standard_normal((width, width // 2)), dtype)
+    seed_gradient = _rounded(rng.standard_normal((batch, width // 2)), dtype)
+    exact_left = _as_float64(left)
+    exact_right = _as_float64(right)
+    exact_seed = _as_float64(seed_gradient)
+    return Computation(
+        inputs=(left, right),
+        compute=torch.matmul,
+        seed_gradient=seed_gradient,
+        expected=(exact_left @ exact_right, exact_seed @ exact_right.T, exact_left.T @ exact_seed),
+        terms=max(batch, width),
+    )
 
 
 # Each takes a generator, a dtype, a batch size and a width.
@@ -115,7 +128,8 @@ def tolerance(operation: str, device: torch.device, dtype: torch.dtype, terms: i
     which eight epsilons cover. A sum of n terms then gathers roundings as a random walk does, with a deviation under
     0.3 * sqrt(n) epsilons of the accumulator in any order of summation; 2 * sqrt(n) is over six deviations.
     """
-    operand, accumulator = torch.finfo(dtype).eps, _EPSILON["ieee"]
+    operand = torch.finfo(dtype).eps
+    accumulator = _EPSILON["ieee"]
     if operation == "matmul" and dtype == torch.float32:
         operand = _EPSILON[matmul_precision(device)]
     if operation == "matmul" and dtype == torch.float16 and _accumulates_in_float16(device):
@@ -130,7 +144,7 @@ def matmul_precision(device: torch.device) -> str:
     if device.type == "cuda" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "1":
         return "tf32"
     if not hasattr(torch.backends, "fp32_precision"):  # older releases have one setting for all devices
-        return _FORMATS[torch.get_float32_matmul_precision()]
+        return _FORMAT_BY_PRECISION[torch.get_float32_matmul_precision()]
     if device.type == "cuda":
         return str(torch.backends.cuda.matmul.fp32_precision)
     return str(torch.backends.mkldnn.matmul.fp32_precision)  # type: ignore[attr-defined]

@@ -21,6 +21,8 @@ from ..upstream import releases
 from .computations import COMPUTATIONS, matmul_precision
 from .selfcheck import BATCH_SIZES, DTYPES, full_check
 
+_NVIDIA_SMI_SECONDS = 30
+
 
 def run(names: Sequence[str], repeats: int, as_json: bool) -> int:
     """Examines the devices with these `names`, or else all, prints the result and returns the exit code."""
@@ -61,11 +63,14 @@ def examine(devices: Sequence[torch.device], repeats: int) -> dict[str, Any]:
 
 def _examine_device(device: torch.device, repeats: int) -> dict[str, Any]:
     rows = [_row(operation, device, dtype, repeats) for dtype, operation in product(DTYPES, COMPUTATIONS)]
-    # A GPU that answers nothing may not tell its name either.
-    named = device.type == "cuda" and any(row["runs"] for row in rows)
+    name = ""
+    if device.type == "cpu":
+        name = platform.machine()
+    elif device.type == "cuda" and any(row["runs"] for row in rows):  # one that answers nothing may not tell its name
+        name = torch.cuda.get_device_name(device)
     return {
         "device": str(device),
-        "name": torch.cuda.get_device_name(device) if named else platform.machine() if device.type == "cpu" else "",
+        "name": name,
         "float32_matmul": matmul_precision(device).replace("none", "ieee"),
         "ok": all(row["status"] in ("ok", "unsupported") for row in rows),
         "checks": rows,
@@ -79,14 +84,15 @@ def _row(operation: str, device: torch.device, dtype: torch.dtype, repeats: int)
         measurements = full_check(operation, device, dtype, repeats=repeats)
     except Exception as error:
         lacking = dtype != torch.float32 and isinstance(error, NotImplementedError | TypeError)
-        status, note = "unsupported" if lacking else "crashed", shorten(printable(f"{type(error).__name__}: {error}"))
+        status = "unsupported" if lacking else "crashed"
+        note = shorten(printable(f"{type(error).__name__}: {error}"))
         return subject | {"status": status, "runs": 0, "wrong": 0, "error": None, "tolerance": None, "note": note}
-    closest = max(measurements, key=lambda each: each.worst.error / each.tolerance)
-    sizes = ", ".join(str(each.batch_size) for each in measurements if each.wrong)
+    closest = max(measurements, key=lambda measurement: measurement.worst.error / measurement.tolerance)
+    sizes = ", ".join(str(measurement.batch_size) for measurement in measurements if measurement.wrong)
     return subject | {
         "status": "wrong" if sizes else "ok",
         "runs": repeats * len(measurements),
-        "wrong": sum(each.wrong for each in measurements),
+        "wrong": sum(measurement.wrong for measurement in measurements),
         "error": closest.worst.error if math.isfinite(closest.worst.error) else None,
         "tolerance": closest.tolerance,
         "note": f"At batch size {sizes}; at worst {closest.worst}." if sizes else "",
@@ -100,7 +106,8 @@ def _gpu_versions() -> dict[str, str]:
         return {}
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
-        driver = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.partition("\n")[0]
+        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=_NVIDIA_SMI_SECONDS)
+        driver = answer.stdout.partition("\n")[0]
     except (OSError, subprocess.SubprocessError):
         driver = "unknown (nvidia-smi did not answer)"
     return {"cuda": torch.version.cuda, "driver": driver}
@@ -110,33 +117,40 @@ def render(result: dict[str, Any]) -> str:
     """The result of `examine` for a terminal."""
     lines = []
     for device in result["devices"]:
-        title = f"{device['device']} ({device['name']})" if device["name"] else device["device"]
+        title = device["device"]
+        if device["name"]:
+            title += f" ({device['name']})"
         lines += [f"{title}, float32 products in {device['float32_matmul']}", *_table(device["checks"]), ""]
     lines.append("Versions: " + ", ".join(f"{name} {text}" for name, text in result["versions"].items()))
     nearest = ", ".join(f"{name} {text}" for name, text in result["nearest_tested"].items())
-    lines.append(
-        f"This stack is untested. The nearest tested one has {nearest}." if nearest else "This stack is tested."
-    )
+    if nearest:
+        lines.append(f"This stack is untested. The nearest tested one has {nearest}.")
+    else:
+        lines.append("This stack is tested.")
     for bug in result["known_bugs"]:
         lines += [f"Known bug in {bug['package']} {result['versions'][bug['package']]}: {bug['effect']}"]
         lines += [f"  {bug['remedy']}"]
-    failed = ", ".join(device["device"] for device in result["devices"] if not device["ok"])
-    verdict = (
-        f"FAILED: {failed} on host {result['host']}. Do not train there; check the driver, then the hardware."
-        if failed
-        else f"Passed: {', '.join(device['device'] for device in result['devices'])} on host {result['host']}."
-    )
-    return "\n".join([*lines, "", verdict])
+    return "\n".join([*lines, "", _verdict(result)])
+
+
+def _verdict(result: dict[str, Any]) -> str:
+    if failed := ", ".join(device["device"] for device in result["devices"] if not device["ok"]):
+        return f"FAILED: {failed} on host {result['host']}. Do not train there; check the driver, then the hardware."
+    return f"Passed: {', '.join(device['device'] for device in result['devices'])} on host {result['host']}."
 
 
 def _table(rows: list[dict[str, Any]]) -> list[str]:
     line = "  {:<27}{:<10}{:>9}{:>11}{:>12}  {}".format
     lines = [line("operation", "dtype", "error", "tolerance", "wrong runs", "result")]
     for row in rows:
-        error, tolerance = ("-" if row[key] is None else f"{row[key]:.1e}" for key in ("error", "tolerance"))
-        lines.append(
-            line(row["operation"], row["dtype"], error, tolerance, f"{row['wrong']}/{row['runs']}", row["status"])
-        )
+        error = _number(row["error"])
+        tolerance = _number(row["tolerance"])
+        wrong_runs = f"{row['wrong']}/{row['runs']}"
+        lines.append(line(row["operation"], row["dtype"], error, tolerance, wrong_runs, row["status"]))
         if row["note"]:
             lines.append(f"    {row['note']}")
     return lines
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}"

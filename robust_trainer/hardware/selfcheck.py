@@ -1,4 +1,4 @@
-"""Does this device compute what it is asked to?
+"""The self-check, which compares what a device computes with known results.
 
 The short form runs before every training, where a false alarm stops a run, so it takes only a gross error for a
 fault. The long form is asked for by someone who already has doubts, so it holds the device to rounding error and
@@ -19,9 +19,14 @@ from .computations import COMPUTATIONS, Computation, tolerance
 # Above what rounding explains even where float32 products are computed in bfloat16.
 GROSS_ERROR = 0.1
 
-# With the sizes of the probes, these keep every count exact in bfloat16 and every sum inside float16's range.
+# With the widths below, these keep every count exact in bfloat16 and every sum inside float16's range.
 BATCH_SIZES = (7, 64, 1024, 2048)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_FULL_WIDTH = 128
+
+_QUICK_BATCH_SIZES = (64, 1024)
+_QUICK_WIDTH = 16
+_QUICK_REPEATS = 2
 
 
 class Deviation(NamedTuple):
@@ -44,7 +49,7 @@ class Deviation(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """How a device did on one operation, in one dtype, at one batch size."""
+    """How a device did on one operation, in one dtype, at one batch size. `wrong` counts the runs that were."""
 
     batch_size: int
     tolerance: float
@@ -52,14 +57,23 @@ class Measurement(NamedTuple):
     worst: Deviation
 
 
+class _Failure(NamedTuple):
+    operation: str
+    batch_size: int
+    worst: Deviation
+
+
 def quick_check(device: torch.device, rank: int = 0, *, seed: int = 0) -> list[Incident]:
     """The short form: nothing for a sound device, and else one `device_mismatch`."""
     failures = []
-    for operation, size in product(COMPUTATIONS, (64, 1024)):
-        probe = COMPUTATIONS[operation](np.random.default_rng(seed), torch.float32, size, 16)
-        if (worst := max(_deviation(probe, device) for _ in range(2))).error > GROSS_ERROR:
-            failures.append((operation, size, worst))
-    return [_mismatch(failures, device, rank)] if failures else []
+    for operation, size in product(COMPUTATIONS, _QUICK_BATCH_SIZES):
+        computation = COMPUTATIONS[operation](np.random.default_rng(seed), torch.float32, size, _QUICK_WIDTH)
+        worst = max(_deviation(computation, device) for _ in range(_QUICK_REPEATS))
+        if worst.error > GROSS_ERROR:
+            failures.append(_Failure(operation=operation, batch_size=size, worst=worst))
+    if not failures:
+        return []
+    return [_mismatch(failures, device, rank)]
 
 
 def full_check(
@@ -68,27 +82,32 @@ def full_check(
     """The long form for one of `COMPUTATIONS`: a measurement for each of `BATCH_SIZES`."""
     measurements = []
     for size in BATCH_SIZES:
-        probe = COMPUTATIONS[operation](np.random.default_rng(seed), dtype, size, 128)
-        limit = tolerance(operation, device, dtype, probe.terms)
-        runs = [_deviation(probe, device) for _ in range(repeats)]
-        measurements.append(Measurement(size, limit, sum(run.error > limit for run in runs), max(runs)))
+        computation = COMPUTATIONS[operation](np.random.default_rng(seed), dtype, size, _FULL_WIDTH)
+        limit = tolerance(operation, device, dtype, computation.terms)
+        runs = [_deviation(computation, device) for _ in range(repeats)]
+        wrong = sum(run.error > limit for run in runs)
+        measurements.append(Measurement(batch_size=size, tolerance=limit, wrong=wrong, worst=max(runs)))
     return measurements
 
 
-def _deviation(probe: Computation, device: torch.device) -> Deviation:
-    """The worst in one run of the probe, over its value and its gradients."""
+def _deviation(computation: Computation, device: torch.device) -> Deviation:
+    """The worst in one run of the computation, over its value and its gradients."""
     deviations = []
-    for position, (result, reference) in enumerate(zip(probe.run(device), probe.expected, strict=True)):
+    for position, (result, reference) in enumerate(zip(computation.run(device), computation.expected, strict=True)):
         worst = np.abs(result - reference).argmax()  # a NaN wins
-        found, expected = float(result.flat[worst]), float(reference.flat[worst])
+        found = float(result.flat[worst])
+        expected = float(reference.flat[worst])
         error = abs(found - expected) / max(float(np.abs(reference).max()), 1.0)
+        if math.isnan(error):
+            error = math.inf
         quantity = "gradient" if position else "value"
-        deviations.append(Deviation(math.inf if math.isnan(error) else error, quantity, found, expected))
+        deviations.append(Deviation(error=error, quantity=quantity, found=found, expected=expected))
     return max(deviations)
 
 
-def _mismatch(failures: list[tuple[str, int, Deviation]], device: torch.device, rank: int) -> Incident:
-    (operation, batch_size, worst), host = failures[0], socket.gethostname()
+def _mismatch(failures: list[_Failure], device: torch.device, rank: int) -> Incident:
+    operation, batch_size, worst = failures[0]
+    host = socket.gethostname()
     return finding(
         "device_mismatch",
         f"{device} on host {host} (rank {rank}) computes wrong results: {operation} at batch size "
@@ -99,7 +118,7 @@ def _mismatch(failures: list[tuple[str, int, Deviation]], device: torch.device, 
         host=host,
         rank=rank,
         device=str(device),
-        operations=list(dict.fromkeys(name for name, _, _ in failures)),
+        operations=list(dict.fromkeys(failure.operation for failure in failures)),
         batch_size=batch_size,
         quantity=worst.quantity,
         found=worst.found if math.isfinite(worst.found) else str(worst.found),

@@ -25,17 +25,19 @@ def stop_at_train(trainer: Guarded, rehearse: bool = False) -> None:
     """Has every way into training vet the job and exit: `train`, upstream's loop, and the optimizer's step."""
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+    from ..upstream.transformers.schedule import TRAINING_METHODS
+
     def before_step(optimizer: Any, *_: Any) -> None:
         own = getattr(trainer, "optimizer", None)
         if optimizer in (own, getattr(own, "optimizer", None)):
-            _vet_and_exit(rehearse, trainer)
+            _vet_and_exit(trainer, rehearse)
 
-    for name in ("train", "_inner_training_loop"):
-        setattr(type(trainer), name, _Stop(rehearse))
+    for name in TRAINING_METHODS:
+        setattr(type(trainer), name, _StoppingMethod(rehearse))
     register_optimizer_step_pre_hook(before_step)
 
 
-class _Stop:
+class _StoppingMethod:
     """Takes a method's place in the trainer's class, and keeps it if a constructor assigns one, as Unsloth's does."""
 
     def __init__(self, rehearse: bool) -> None:
@@ -43,7 +45,7 @@ class _Stop:
 
     def __get__(self, trainer: Guarded | None, owner: type | None = None) -> Callable[..., NoReturn]:
         def train(stopped: Guarded, /, *_: Any, **__: Any) -> NoReturn:
-            _vet_and_exit(self._rehearse, stopped)
+            _vet_and_exit(stopped, self._rehearse)
 
         return train if trainer is None else MethodType(train, trainer)
 
@@ -51,7 +53,7 @@ class _Stop:
         pass
 
 
-def _vet_and_exit(rehearse: bool, trainer: Guarded) -> NoReturn:
+def _vet_and_exit(trainer: Guarded, rehearse: bool) -> NoReturn:
     code = 1
     try:
         code = vet(trainer, rehearse)
@@ -65,54 +67,72 @@ def _vet_and_exit(rehearse: bool, trainer: Guarded) -> NoReturn:
 
 def vet(trainer: Guarded, rehearse: bool = False) -> int:
     """Prints the report once, with the findings of all ranks, and returns the exit code of all ranks."""
-    from accelerate.utils import gather_object
-
     from ..guard.mixin import preview
+    from ..runtime.ranks import Ranks
 
     if not trainer.guard.enabled:
         print("robust-trainer run: the guard is off, so nothing was checked. Turn `enabled` on.", file=sys.stderr)
         return 1
     found = preview(trainer, rehearse)
-    tracked = any(gather_object([has_tracker_callback(trainer) or has_tracker_run()]))
+    ranks = Ranks(trainer.args.device, distributed=trainer.args.world_size > 1)
+    tracked = ranks.any(has_tracker_callback(trainer) or has_tracker_run())
     if tracked:
-        found = [without_data(each) for each in found]
+        found = [without_data(incident) for incident in found]
+    batch = None
+    crashed = False
     try:
-        batch, crashed = next(iter(trainer.get_train_dataloader()), None), False
+        batch = next(iter(trainer.get_train_dataloader()), None)
     except Exception as error:  # as training would; the findings may well say why
         _print_exception(error, tracked)
-        batch, crashed = None, True
-    incidents = list({str(incident): incident for incident in gather_object(found)}.values())
-    crashed = any(gather_object([crashed]))
+        crashed = True
+    distinct = {str(incident): incident for of_rank in ranks.gather(found) for incident in of_rank}
+    incidents = list(distinct.values())
+    crashed = ranks.any(crashed)
     if trainer.accelerator.is_main_process:
-        print("", "Data", _summary(incidents, trainer.train_dataset), "", sep="\n")
-        print("First batch", _first_batch(batch, trainer, tracked), "", sep="\n")
-        for rehearsal in [each for each in found if each.is_a("rehearsal")]:
-            print("Rehearsal", rehearsal.message, "", sep="\n")
-        others = [each for each in incidents if not each.is_a("data_summary", "rehearsal") or each.severity != "info"]
+        _print_section("\nData", _data_summary(incidents, trainer.train_dataset))
+        _print_section("First batch", _first_batch(batch, trainer, tracked))
+        for incident in found:
+            if incident.is_a("rehearsal"):
+                _print_section("Rehearsal", incident.message)
+        others = [incident for incident in incidents if not _has_own_section(incident)]
         print(findings(others, crashed=crashed), flush=True)
-    trainer.accelerator.wait_for_everyone()  # a launcher kills the other ranks when one exits with an error
-    return 1 if crashed or _alarms(incidents) else 0
+    ranks.any(False)  # a launcher kills the other ranks when one exits with an error, so all wait for the report
+    return 1 if crashed or _alarm_codes(incidents) else 0
 
 
 def findings(incidents: Sequence[Incident], *, crashed: bool = False) -> str:
-    """The incidents, then the verdict. `crashed` says that the dataloader raised an exception."""
-    reasons = _alarms(incidents) + (["the dataloader raised the exception above"] if crashed else [])
+    """The last section of the report: the incidents, then the verdict. `crashed` says that the dataloader raised."""
+    reasons = _alarm_codes(incidents)
+    if crashed:
+        reasons.append("the dataloader raised the exception above")
+    lines = [str(incident) for incident in incidents] or ["None."]
     verdict = f"Check failed: {', '.join(reasons)}." if reasons else "Check passed."
-    return "\n".join(["Findings", *(map(str, incidents) if incidents else ["None."]), "", verdict])
+    return "\n".join(["Findings", *lines, "", verdict])
 
 
-def _alarms(incidents: Sequence[Incident]) -> list[str]:
+def _print_section(title: str, text: str) -> None:
+    print(f"{title}\n{text}\n")
+
+
+def _has_own_section(incident: Incident) -> bool:
+    return incident.is_a("data_summary", "rehearsal") and incident.severity == "info"
+
+
+def _alarm_codes(incidents: Sequence[Incident]) -> list[str]:
     return list(dict.fromkeys(incident.code for incident in incidents if incident.severity != "info"))
 
 
-def _summary(incidents: Sequence[Incident], dataset: Any) -> str:
+def _data_summary(incidents: Sequence[Incident], dataset: Any) -> str:
     """Rows that are only made as they are read, and prompts, have no more than a count."""
-    if summaries := [each.message for each in incidents if each.is_a("data_summary")]:
+    if summaries := [incident.message for incident in incidents if incident.is_a("data_summary")]:
         return "\n".join(summaries)
-    return f"the training set: {len(dataset):,} rows." if isinstance(dataset, Sized) else "Its size is not known."
+    if isinstance(dataset, Sized):
+        return f"the training set: {len(dataset):,} rows."
+    return "Its size is not known."
 
 
 def _print_exception(error: Exception, tracked: bool) -> None:
+    """A tracker may take the console, and the text of an exception may quote the dataset."""
     if tracked:
         traceback.print_tb(error.__traceback__)
         print(f"{type(error).__name__}: {LEFT_OUT}", WHY_LEFT_OUT, sep="\n", file=sys.stderr)
@@ -129,6 +149,7 @@ def _first_batch(batch: Any, trainer: Guarded, tracked: bool) -> str:
 
 
 def _render(batch: Any, trainer: Guarded) -> str:
+    """The batch as text, with its supervised tokens marked."""
     from ..data.batches import rows_of
     from ..data.rendering import render_batch, render_targets
     from ..upstream.kinds import tokenizer_of
@@ -139,8 +160,10 @@ def _render(batch: Any, trainer: Guarded) -> str:
         if (prompts := batch_formats.prompts(batch)) is not None:
             lines = dict.fromkeys(f"prompt: {printable(str(prompt))}" for prompt in prompts)
             return "\n".join([*lines, "The completions are generated in training."])
-        parts, tokenizer = batch_formats.labelled(batch), tokenizer_of(trainer)
-        if (target := language_model.target(trainer.model)) not in (None, "next token") and "labels" in batch:
+        parts = batch_formats.labelled(batch)
+        tokenizer = tokenizer_of(trainer)
+        target = language_model.target(trainer.model)
+        if target not in (None, "next token") and "labels" in batch:
             return render_targets(batch, tokenizer, as_text=target in ("sequence", "masked token"))
         text = "\n".join(render_batch(part, tokenizer) for part in parts)
         if isinstance(batch, Mapping) and rows_of(parts[0]) is None:

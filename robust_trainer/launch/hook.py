@@ -27,33 +27,37 @@ def guard_all(on_trainer: Callable[[Any], None]) -> None:
 
 
 def _intercept(base: Any, on_trainer: Callable[[Any], None]) -> None:
+    """Gives `base` the `__new__` that builds guarded subclasses."""
+
     # `inspect.signature(Trainer)` reads `__new__` where there is one.
     @functools.wraps(base.__init__, assigned=(), updated=())
     def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        cls = _twin(cls)
+        cls = _guarded_class(cls)
         inherited = super(base, cls).__new__
-        trainer = inherited(cls) if inherited is object.__new__ else inherited(cls, *args, **kwargs)
+        takes_arguments = inherited is not object.__new__
+        trainer = inherited(cls, *args, **kwargs) if takes_arguments else inherited(cls)
         on_trainer(trainer)
         return trainer
 
     base.__new__ = staticmethod(new)
 
 
-def _twin(cls: type) -> type:
+def _guarded_class(cls: type) -> type:
     """The guarded subclass of a class whose author did not reckon with one."""
     from ..trainers import guarded
 
-    twin = guarded(cls)
-    if twin is not cls:
+    subclass = guarded(cls)
+    if subclass is not cls:
         # Pickle finds a class by its name, and that name still means the original.
-        copyreg.pickle(twin, lambda trainer: (_blank, (cls,), trainer.__getstate__()))
-        if hasattr(cls, "check"):
-            twin.check = inspect.getattr_static(cls, "check")  # type: ignore[attr-defined]
-    return twin
+        copyreg.pickle(subclass, lambda trainer: (_uninitialised, (cls,), trainer.__getstate__()))
+        if hasattr(cls, "check"):  # the script's own, which the guard's must not hide
+            subclass.check = inspect.getattr_static(cls, "check")  # type: ignore[attr-defined]
+    return subclass
 
 
-def _blank(cls: type) -> Any:
-    return object.__new__(_twin(cls))
+def _uninitialised(cls: type) -> Any:
+    """The object into which pickle loads the state of a trainer."""
+    return object.__new__(_guarded_class(cls))
 
 
 class _AfterImport:

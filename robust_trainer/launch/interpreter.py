@@ -40,7 +40,8 @@ def execute(target: str, arguments: Sequence[str], *, module: bool) -> None:
     except SystemExit:
         raise
     except BaseException as error:
-        _report_from(error, error.__traceback__ and error.__traceback__.tb_next)
+        if error.__traceback__ is not None:
+            _start_traceback_at(error, error.__traceback__.tb_next)
         raise
 
 
@@ -49,7 +50,7 @@ def _search_first(folder: str) -> None:
         sys.path.insert(0, folder)
 
 
-def _report_from(error: BaseException, first_frame: TracebackType | None) -> None:
+def _start_traceback_at(error: BaseException, first_frame: TracebackType | None) -> None:
     """Has the traceback of `error` start at `first_frame`, if it ends the process.
 
     The interpreter still does the ending, so the script's own `excepthook` runs and Ctrl-C kills by SIGINT.
@@ -57,7 +58,8 @@ def _report_from(error: BaseException, first_frame: TracebackType | None) -> Non
     hook = sys.excepthook
 
     def trimmed(kind: type[BaseException], value: BaseException, frames: TracebackType | None) -> None:
-        frames = first_frame if value is error else frames
+        if value is error:
+            frames = first_frame
         hook(kind, value.with_traceback(frames), frames)
 
     sys.excepthook = trimmed

@@ -1,4 +1,4 @@
-"""`robust-trainer run`: hook, script, and a last word if the hook caught nothing."""
+"""`robust-trainer run`: installs the hook, runs the script, and says so if the script made no trainer."""
 
 import atexit
 import mmap
@@ -27,7 +27,9 @@ def run(target: str, arguments: Sequence[str], *, module: bool, check: bool, reh
     if problem := _problem(target, module):
         print(f"robust-trainer run: {printable(problem)}", file=sys.stderr)
         return 2
-    return _check(target, arguments, module, rehearse) if check else _train(target, arguments, module)
+    if check:
+        return _check(target, arguments, module, rehearse)
+    return _train(target, arguments, module)
 
 
 def _problem(target: str, module: bool) -> str | None:
@@ -42,17 +44,17 @@ def _problem(target: str, module: bool) -> str | None:
 
 
 def _train(target: str, arguments: Sequence[str], module: bool) -> int:
-    used = mmap.mmap(-1, 1)  # shared with forked children, in which notebook_launcher and others train
+    has_trainer = mmap.mmap(-1, 1)  # one byte, shared with forked children, in which notebook_launcher and others train
     parent = os.getpid()
 
-    def note(_: Any) -> None:
-        used[0] = 1
+    def note_trainer(_: Any) -> None:
+        has_trainer[0] = 1
 
     def warn_if_unused() -> None:
-        if not used[0] and os.getpid() == parent:
+        if not has_trainer[0] and os.getpid() == parent:
             print(_NO_TRAINER, file=sys.stderr)
 
-    hook.guard_all(note)
+    hook.guard_all(note_trainer)
     atexit.register(warn_if_unused)  # first in, so it runs after the script's own threads and exit handlers
     try:
         interpreter.execute(target, arguments, module=module)

@@ -1,11 +1,12 @@
 """Runs the hardest parts of a job once, before it is queued, and changes nothing."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,25 +28,30 @@ from ..upstream.torch import sizes
 from ..upstream.transformers import collation, schedule
 from ..upstream.transformers.seams import Seam, Seams
 from ..upstream.trl import batch_formats, rl
+from . import memory
 
-_NAME, _SAMPLE = "The rehearsal", 256
+_NAME = "The rehearsal"
+_MEASURED_ROWS = 256  # among which the longest are sought, if their tokens are not stored
 
 
 def rehearse(context: Context) -> list[Incident]:
-    """With several ranks, all must call this, because TRL's losses make collectives."""
+    """Runs the longest batch and one batch of the evaluation, and returns what that has shown.
+
+    With several ranks, all must call this, because TRL's losses make collectives.
+    """
     trainer = context.trainer
-    if reason := _obstacle(context):
+    if reason := _why_impossible(context):
         return [check_skipped(_NAME, reason)]
-    rehearsal = Rehearsal(context)
+    rehearsal = _Rehearsal(context)
     owners = trainer.data_collator, trainer.compute_metrics, *getattr(trainer, "reward_funcs", ())
     with no_trace(trainer.args.device, generators_of=owners, trainer=trainer):
         vars(trainer)["_guard_config"] = replace(context.config, enabled=False)
         rehearsal.train()
         rehearsal.evaluate()
-    return rehearsal.found
+    return rehearsal.findings
 
 
-def _obstacle(context: Context) -> str | None:
+def _why_impossible(context: Context) -> str | None:
     trainer = context.trainer
     if context.engine.takes_model_apart or engines.edits_in_backward(trainer):
         return f"it is not available under {context.engine.name}, or with an optimizer that updates during backward"
@@ -58,64 +64,94 @@ def _obstacle(context: Context) -> str | None:
     return None
 
 
-class Rehearsal:
+class _Batches(NamedTuple):
+    """Two micro-batches on the device, and the seconds that a step spends on generating its own."""
+
+    longest: Any
+    typical: Any
+    generation_seconds: float = 0.0
+
+
+class _Rehearsal:
+    """The parts of a rehearsal. An exception in one becomes a finding, and the next part still runs."""
+
     def __init__(self, context: Context) -> None:
-        self._context, self._trainer, self._device = context, context.trainer, context.ranks.device
+        self.findings: list[Incident] = []
+        self._trainer = context.trainer
+        self._device = context.ranks.device
         self._optimizer_bytes = sizes.optimizer_bytes(context.trainer)
         self._checkpoint_bytes = sizes.checkpoint_bytes(context.trainer)
         self._progress = Progress()
-        self.found: list[Incident] = []
 
     def train(self) -> None:
+        """Runs the longest batch for the peak of the memory, and a typical one for the time."""
         trainer = self._trainer
         trainer.model.train()
-        with self._part("the longest batch"), self._peak() as peak:
-            longest, typical, seconds = self._rollout() if is_rl(trainer) else self._batches()
-            self._pass(typical)  # it warms up, and leaves gradients as an earlier micro-batch would
-            self._pass(longest)
-            memory = peak()
-            seconds += self._timed(lambda: self._pass(typical))[1] * trainer.args.gradient_accumulation_steps
-            self.found.append(self._summary(longest, memory, seconds))
+        with (
+            self._part("the longest batch"),
+            memory.tracking_peak(trainer, self._device, self._optimizer_bytes) as peak,
+        ):
+            batches = self._generated_batches() if is_rl(trainer) else self._stored_batches()
+            self._run_passes(batches.typical)  # it warms up, and leaves gradients as an earlier micro-batch would
+            self._run_passes(batches.longest)
+            peak_bytes = peak()
+            _, seconds = self._timed(lambda: self._run_passes(batches.typical))
+            step_seconds = batches.generation_seconds + seconds * trainer.args.gradient_accumulation_steps
+            self.findings.append(self._summary(batches.longest, peak_bytes, step_seconds))
 
     def evaluate(self) -> None:
-        trainer, given = self._trainer, self._trainer.eval_dataset
+        """Evaluates one batch of each set, and looks up the metric for the best model."""
+        trainer = self._trainer
+        given = trainer.eval_dataset
         if given is None:
             return
-        sets = list(given.values()) if isinstance(given, dict) else [given]
-        if any(map(is_stream, sets)) or user_code.overrides(trainer, "evaluate", "get_eval_dataloader"):
-            self.found.append(check_skipped(f"{_NAME} of the evaluation", "it cannot be cut down to one batch"))
+        datasets = list(given.values()) if isinstance(given, dict) else [given]
+        if any(map(is_stream, datasets)) or user_code.overrides(trainer, "evaluate", "get_eval_dataloader"):
+            self.findings.append(check_skipped(f"{_NAME} of the evaluation", "it cannot be cut down to one batch"))
             return
         with self._part("one batch of the evaluation"):
-            cut = [_one_batch(trainer, each) for each in sets]
-            trainer.eval_dataset = dict(zip(given, cut, strict=True)) if isinstance(given, dict) else cut[0]
+            if isinstance(given, dict):
+                trainer.eval_dataset = {name: _one_batch(trainer, dataset) for name, dataset in given.items()}
+            else:
+                trainer.eval_dataset = _one_batch(trainer, given)
             metrics = trainer.evaluate()
-            trainer._determine_best_metric(metrics, None)
+            Seams(trainer).current(Seam.BEST)(metrics, None)
 
-    def _batches(self) -> tuple[Any, Any, float]:
-        trainer, count = self._trainer, self._trainer.args.train_batch_size
-        longest = _longest_rows(trainer, count)
+    def _stored_batches(self) -> _Batches:
+        trainer = self._trainer
+        size = trainer.args.train_batch_size
+        longest_rows = _longest_rows(trainer, size)
         with batch_maker(trainer) as collate:
-            batches = collate(longest), collate(spread(len(trainer.train_dataset), count))
-        return trainer._prepare_inputs(batches[0]), trainer._prepare_inputs(batches[1]), 0.0
+            longest = collate(longest_rows)
+            typical = collate(spread(len(trainer.train_dataset), size))
+        return _Batches(longest=self._prepare(longest), typical=self._prepare(typical))
 
-    def _rollout(self) -> tuple[Any, Any, float]:
+    def _generated_batches(self) -> _Batches:
         """Generates for the longest prompts, which calls each reward function once."""
         trainer: Any = self._trainer
-        count, group = trainer.args.train_batch_size * trainer.args.steps_per_generation, trainer.num_generations
-        prompts = _longest_rows(trainer, -(-count // group))
+        completions = trainer.args.train_batch_size * trainer.args.steps_per_generation
+        group_size = trainer.num_generations
+        prompts = _longest_rows(trainer, math.ceil(completions / group_size))
         with batch_maker(trainer) as collate:
-            rows = collate([prompts[at // group % len(prompts)] for at in range(count)])
+            rows = collate([prompts[number // group_size % len(prompts)] for number in range(completions)])
         with Seams(trainer) as seams, self._progress.doing("generation"):
             seams.wrap(trainer, Seam.REWARDS.value, self._score)
-            batch, seconds = self._timed(lambda: trainer._prepare_inputs(rows))
-        longest = batch_formats.at_full_length(batch, trainer.args.max_completion_length)
-        return longest, batch, seconds * trainer.args.gradient_accumulation_steps / rl.batches_a_rollout(trainer)
+            batch, seconds = self._timed(lambda: self._prepare(rows))
+        return _Batches(
+            longest=batch_formats.at_full_length(batch, trainer.args.max_completion_length),
+            typical=batch,
+            generation_seconds=seconds * trainer.args.gradient_accumulation_steps / rl.batches_a_rollout(trainer),
+        )
+
+    def _prepare(self, batch: Any) -> Any:
+        """Moves a batch to the device as the trainer does. GRPO and RLOO also generate and score there."""
+        return Seams(self._trainer).current(Seam.PREPARE)(batch)
 
     def _score(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._progress.doing("reward functions"):
             return call(*args, **kwargs)
 
-    def _pass(self, batch: Any) -> None:
+    def _run_passes(self, batch: Any) -> None:
         trainer = self._trainer
         with trainer.accelerator.autocast():
             loss: Any = trainer.compute_loss(trainer.model, dict(batch))
@@ -132,88 +168,64 @@ class Rehearsal:
         """A read comes after all the work that is queued, on any backend."""
         torch.zeros((), device=self._device).item()
 
-    @contextmanager
-    def _peak(self) -> Iterator[Callable[[], int]]:
-        """A device that counts its memory really gets the optimizer's state. On any other, the peak is added up."""
-        if _counts_memory(self._device):
-            module = torch.get_device_module(self._device)
-            module.reset_peak_memory_stats(self._device)
-            ballast = torch.empty(self._optimizer_bytes, dtype=torch.uint8, device=self._device)
-            yield lambda: int(module.max_memory_allocated(self._device))
-            del ballast
-            return
-        weights, kept, most = list(self._trainer.model.parameters()), dict[int, int](), 0
-        own = {each.untyped_storage().data_ptr() for each in weights if type(each) is torch.nn.Parameter}
-
-        def note(tensor: torch.Tensor) -> torch.Tensor:
-            if type(tensor) is torch.Tensor and (storage := tensor.untyped_storage()).data_ptr() not in own:
-                kept[storage.data_ptr()] = storage.nbytes()
-            return tensor.detach()
-
-        def use(tensor: torch.Tensor) -> torch.Tensor:
-            nonlocal most
-            most = max(most, sum(kept.values()))
-            kept.clear()
-            return tensor
-
-        fixed = sizes.bytes_of([*weights, *sizes.trained(self._trainer)]) + self._optimizer_bytes
-        with torch.autograd.graph.saved_tensors_hooks(note, use):
-            yield lambda: fixed + most
-
-    def _summary(self, longest: Any, memory: int, seconds: float) -> Incident:
-        steps, lengths = schedule.planned_steps(self._trainer, before_train=True), faulty_rows.lengths(longest)
+    def _summary(self, longest: Any, peak_bytes: int, step_seconds: float) -> Incident:
+        steps = schedule.planned_steps(self._trainer, before_train=True) or 0
+        run_seconds = step_seconds * steps
+        lengths = faulty_rows.lengths(longest)
+        subject = "the longest batch"
+        if lengths:
+            subject += f" has {row_lengths(lengths)}, and"
+        peak = sizes.in_words(peak_bytes)
+        if not memory.is_measured(self._device):
+            peak = f"about {peak}"
         message = (
-            f"the longest batch{f' has {row_lengths(lengths)}, and' * bool(lengths)} ran forward and "
-            f"backward.\nPeak memory: {'about ' * (not _counts_memory(self._device))}{sizes.in_words(memory)}, with "
-            f"{sizes.in_words(self._optimizer_bytes)} for the optimizer's state.\n"
+            f"{subject} ran forward and backward.\n"
+            f"Peak memory: {peak}, with {sizes.in_words(self._optimizer_bytes)} for the optimizer's state.\n"
             f"A checkpoint: {sizes.in_words(self._checkpoint_bytes)}.\n"
-            f"Time: about {timedelta(seconds=round(seconds * (steps or 0)))} for {steps or 0:,} steps of "
-            f"{seconds:.3g} s, without updates, evaluations and saves."
+            f"Time: about {timedelta(seconds=round(run_seconds))} for {steps:,} steps of "
+            f"{step_seconds:.3g} s, without updates, evaluations and saves."
         )
         return finding(
             "rehearsal",
             message,
             lengths=lengths,
-            peak_bytes=memory,
+            peak_bytes=peak_bytes,
             optimizer_bytes=self._optimizer_bytes,
             checkpoint_bytes=self._checkpoint_bytes,
-            step_seconds=seconds,
-            run_seconds=seconds * (steps or 0),
+            step_seconds=step_seconds,
+            run_seconds=run_seconds,
         )
 
     @contextmanager
     def _part(self, name: str) -> Iterator[None]:
+        """Turns an exception in the block into `rehearsal_failed`."""
         self._progress = Progress()
         try:
             yield
         except Exception as error:
             text, traceback = exception_words(error)
-            phase = self._progress.phase
-            where = f"the {phase}" if phase in ("generation", "reward functions") else name
-            message = f"{where} raised {text}\nThe run would meet this too. Mend it before you start the job."
-            self.found.append(finding("rehearsal_failed", message, part=where, exception=text, traceback=traceback))
-
-
-def _counts_memory(device: torch.device) -> bool:
-    """Whether the backend keeps a peak of its memory, as CUDA does. The CPU and MPS do not."""
-    module = torch.get_device_module(device)
-    return hasattr(module, "max_memory_allocated") and hasattr(module, "reset_peak_memory_stats")
+            if self._progress.phase in ("generation", "reward functions"):
+                name = f"the {self._progress.phase}"
+            message = f"{name} raised {text}\nThe run would meet this too. Mend it before you start the job."
+            self.findings.append(finding("rehearsal_failed", message, part=name, exception=text, traceback=traceback))
 
 
 def _longest_rows(trainer: Trainer, count: int) -> list[int]:
-    """Of all rows if their tokens are stored, and else of a sample."""
+    """The numbers of the longest rows: of all rows if their tokens are stored, and else of a sample."""
     dataset = trainer.train_dataset
     if is_stored(dataset) and "input_ids" in (table := Table(dataset)).types:
         return list(np.argsort(-table.lengths(), kind="stable")[:count].tolist())
     with batch_maker(trainer) as collate:
-        batches = ((number, collate([number])) for number in spread(len(dataset), max(_SAMPLE, count)))
+        batches = ((number, collate([number])) for number in spread(len(dataset), max(_MEASURED_ROWS, count)))
         measured = {number: pieces.size(batch) or len(str(batch)) for number, batch in batches}
     return sorted(measured, key=measured.__getitem__, reverse=True)[:count]
 
 
 def _one_batch(trainer: Trainer, dataset: Any) -> Any:
+    """As many rows of an evaluation set as make one batch on each rank."""
     rows = trainer.args.eval_batch_size * trainer.args.world_size
-    rows = -(-rows // rl.group_size(trainer)) if is_rl(trainer) else rows
+    if is_rl(trainer):
+        rows = math.ceil(rows / rl.group_size(trainer))
     numbers = spread(len(dataset), rows)
     if isinstance(dataset, Dataset):
         return dataset.select(numbers, keep_in_memory=True)

@@ -20,9 +20,10 @@ from .transformers.language_model import base_model, embedding, output_layer, wi
 
 PREFIX = "base_model.model."
 _PREFIXES = re.compile(rf"^({re.escape(PREFIX)})+")
-_INSIDE = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
-_MOST_ADAPTERS = 8
-_NAMES: dict[tuple[Any, ...], dict[str, str]] = {}
+_WRAPPER_PARTS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
+_CONVERTIBLE_INITS = ("pissa", "olora", "corda", "lora_ga")  # a save can turn these into a plain LoRA
+_MOST_CACHED_ADAPTERS = 8
+_RENAMINGS: dict[tuple[Any, ...], dict[str, str]] = {}  # a cache: for each adapter, the live name of each stored one
 
 
 def configs(model: Any) -> Mapping[str, Any]:
@@ -39,7 +40,7 @@ def is_layer(module: nn.Module) -> bool:
 
 def is_prefix(model: nn.Module, name: str) -> bool:
     """Whether this module is part of a learnt prefix, which reaches the model through its cache of keys and values."""
-    encoders = (path for path, each in model.named_modules() if isinstance(each, peft.PrefixEncoder))
+    encoders = (path for path, module in model.named_modules() if isinstance(module, peft.PrefixEncoder))
     return any(name.startswith(f"{path}.") for path in encoders)
 
 
@@ -62,27 +63,32 @@ def is_replaced(name: str) -> bool:
 
 def trained_rows(module: nn.Module) -> set[int] | None:
     """The rows of an embedding or a head that `trainable_token_indices` trains; `None` if it is not in use."""
-    tables = [vars(each)["token_indices"] for each in module.modules() if "token_indices" in vars(each)]
-    return {int(row) for table in tables for rows in table.values() for row in rows} if tables else None
+    tables = [vars(part)["token_indices"] for part in module.modules() if "token_indices" in vars(part)]
+    if not tables:
+        return None
+    return {int(row) for table in tables for rows in table.values() for row in rows}
 
 
 def short_name(name: str) -> str:
     """A name as the model had it before PEFT."""
-    return _INSIDE.sub("", _PREFIXES.sub("", plain_name(name)))
+    return _WRAPPER_PARTS.sub("", _PREFIXES.sub("", plain_name(name)))
 
 
 def module_names(model: Any) -> dict[str, bool]:
     """The names that a PEFT config can refer to, and whether each has been wrapped."""
-    names, inside = {}, "\0"
+    names = {}
+    wrapper = None  # the latest, whose own parts are left out
     for name, module in base_model(model).named_modules():
-        if not name.startswith(inside):
-            names[short_name(name)] = is_wrapper(module)
-            inside = f"{name}." if is_wrapper(module) else inside
+        if wrapper is not None and name.startswith(f"{wrapper}."):
+            continue
+        names[short_name(name)] = is_wrapper(module)
+        if is_wrapper(module):
+            wrapper = name
     return names
 
 
 def is_wrapped_twice(model: Any) -> bool:
-    """A soft prompt on top of another adapter is a way to use both, and does not count."""
+    """Whether a `PeftModel` holds another. A soft prompt on top of an adapter is a way to use both, and is none."""
     model = without_wrappers(model)
     if not isinstance(model, peft.PeftModel) or model.active_peft_config.is_prompt_learning:
         return False
@@ -90,36 +96,43 @@ def is_wrapped_twice(model: Any) -> bool:
 
 
 def as_saved(model: Any, adapter: str, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """One adapter's tensors among `state`, under the names for which PEFT's loader looks. Embeddings are not added."""
+    """One adapter's tensors among `state`, under the names for which PEFT's loader looks. Embeddings are not added.
+
+    Mostly PEFT only renames, and takes as long as a save for that, so such renamings are cached.
+    """
     model = without_wrappers(model)
-    key = adapter, type(model), repr(configs(model)[adapter]), frozenset(state)
-    if key in _NAMES:
-        return {stored: state[name] for stored, name in _NAMES[key].items()}
+    key = (adapter, type(model), repr(configs(model)[adapter]), frozenset(state))
+    if key in _RENAMINGS:
+        return {stored: state[name] for stored, name in _RENAMINGS[key].items()}
+
     # PEFT would gather a DTensor, and wait for ranks that are not there.
-    shown = {name: local(each) if isinstance(each, DTensor) else each for name, each in state.items()}
-    names = {id(each): name for name, each in shown.items()}
+    shards = {name: local(tensor) if isinstance(tensor, DTensor) else tensor for name, tensor in state.items()}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        saved = peft.get_peft_model_state_dict(model, dict(shown), adapter, save_embedding_layers=False)
-    is_complete = bool(saved)
-    if not is_complete:  # it does not know its own weights by their plain names, if a part of the model is compiled
-        saved = {saved_adapter_name(name, model): each for name, each in shown.items() if owns(name, adapter)}
-    saved = {_stored_name(model, name): each for name, each in saved.items()}
-    # Mostly it only renames, and takes as long as a save for that.
-    if is_complete and all(id(each) in names for each in saved.values()):
-        if len(_NAMES) >= _MOST_ADAPTERS:
-            _NAMES.clear()
-        _NAMES[key] = {stored: names[id(each)] for stored, each in saved.items()}
-    return {stored: state[names[id(each)]] if id(each) in names else each for stored, each in saved.items()}
+        saved = peft.get_peft_model_state_dict(model, dict(shards), adapter, save_embedding_layers=False)
+    is_from_peft = bool(saved)
+    if not is_from_peft:  # it does not know its own weights by their plain names, if a part of the model is compiled
+        saved = {saved_adapter_name(name, model): tensor for name, tensor in shards.items() if owns(name, adapter)}
+    saved = {_stored_name(model, name): tensor for name, tensor in saved.items()}
+
+    names_by_id = {id(tensor): name for name, tensor in shards.items()}
+    renaming = {stored: names_by_id[id(tensor)] for stored, tensor in saved.items() if id(tensor) in names_by_id}
+    if is_from_peft and len(renaming) == len(saved):
+        if len(_RENAMINGS) >= _MOST_CACHED_ADAPTERS:
+            _RENAMINGS.clear()
+        _RENAMINGS[key] = renaming
+    return saved | {stored: state[name] for stored, name in renaming.items()}
 
 
 def base_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     """The names of the base model's weights, by those under which PEFT's loader takes them from an adapter's file."""
-    theirs = {*configs(model)}
-    return {_stored_name(model, name): name for name in names if theirs.isdisjoint(name.split("."))}
+    adapters = set(configs(model))
+    return {_stored_name(model, name): name for name in names if adapters.isdisjoint(name.split("."))}
 
 
 def _stored_name(model: Any, name: str) -> str:
-    return ("" if isinstance(model, peft.PeftModel) else PREFIX) + loaded_name(name)
+    if isinstance(model, peft.PeftModel):
+        return loaded_name(name)
+    return PREFIX + loaded_name(name)
 
 
 def folders(model: Any, folder: Path) -> dict[str, Path]:
@@ -132,11 +145,11 @@ def folders(model: Any, folder: Path) -> dict[str, Path]:
 def why_unprovable(model: Any, sharded: bool, own_writer: bool) -> str | None:
     """Why what is saved of an adapter cannot be compared with the live one."""
     if encoders := list(getattr(model, "prompt_encoder", nn.Identity()).modules())[1:]:
-        drops = any(isinstance(each, nn.RNNBase) and each.dropout for each in encoders)
-        if sharded or drops or user_code.intercepts_passes(encoders):
+        has_dropout = any(isinstance(module, nn.RNNBase) and module.dropout for module in encoders)
+        if sharded or has_dropout or user_code.intercepts_passes(encoders):
             return "PEFT saves what the prompt encoder computes, and that cannot be computed again here"
-    starts = [str(getattr(each, "init_lora_weights", "")) for each in configs(model).values()]
-    if own_writer and any(each.startswith(("pissa", "olora", "corda", "lora_ga")) for each in starts):
+    inits = [str(getattr(config, "init_lora_weights", "")) for config in configs(model).values()]
+    if own_writer and any(init.startswith(_CONVERTIBLE_INITS) for init in inits):
         return "the script may convert the adapter to a plain LoRA"
     return None
 
@@ -154,7 +167,7 @@ def owns(name: str, adapter: str) -> bool:
 def saved_weights(model: Any, weights: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
     """Those of `weights` that a save of the adapters will hold, in some form."""
     saved = folders(model, Path())
-    found = [each for name, each in weights.items() if any(owns(name, adapter) for adapter in saved)]
+    found = [weight for name, weight in weights.items() if any(owns(name, adapter) for adapter in saved)]
     for adapter in saved:
         if not configs(model)[adapter].is_prompt_learning:  # it would run the prompt encoder
             found += as_saved(model, adapter, weights).values()
@@ -163,9 +176,15 @@ def saved_weights(model: Any, weights: Mapping[str, torch.Tensor]) -> list[torch
 
 def _embeddings_saved(model: Any) -> list[torch.Tensor]:
     """PEFT adds the embeddings to an adapter if they are among its targets, or have been resized."""
-    layers = [each for each in (embedding(model), output_layer(model)) if each is not None]
+    layers = [layer for layer in (embedding(model), output_layer(model)) if layer is not None]
+    saved = [layer for layer in layers if is_layer(layer)]
+    if not saved and _is_resized(model):
+        saved = layers
+    return [weight for layer in saved for weight in layer.parameters()]
+
+
+def _is_resized(model: Any) -> bool:
     config = getattr(base_model(model), "config", None)
-    sizes = None, getattr(config, "vocab_size", None)
-    resized = getattr(config, "name_or_path", None) and pretrained.published_vocabulary(model) not in sizes
-    added = list(filter(is_layer, layers)) or layers * bool(resized)
-    return [weight for each in added for weight in each.parameters()]
+    if not getattr(config, "name_or_path", None):
+        return False
+    return pretrained.published_vocabulary(model) not in (None, getattr(config, "vocab_size", None))

@@ -1,1 +1,1 @@
-"""What can be learnt from weights, live or in a file."""
+"""Reads weights, live or in a file: scans them for NaN, and compares them with a save or between ranks."""

@@ -1,6 +1,7 @@
-"""Decides whether a user's ordinary load of a saved model gives the live weights, and keeps those that it would not.
+"""The proof of a saved model: whether a user's ordinary load of it gives the live weights.
 
-Which of a model's weights a save must hold, because nothing else can bring them back.
+It finds which weights the save must hold, has `compare` read the files back, and keeps in an extra file what a load
+would not give.
 """
 
 from collections.abc import Mapping
@@ -8,17 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..runtime.files import replacing
 from ..upstream import engines, peft, user_code
-from ..upstream.engines import engine_of
 from ..upstream.kinds import Trainer
-from ..upstream.torch import optimizer
+from ..upstream.torch import optimizer, sizes
+from ..upstream.torch.norms import BatchNorm
 from ..upstream.torch.tensors import all_weights, identity, plain_name, readable, state_of
 from ..upstream.transformers import layout, loading, pretrained, saving
 from ..upstream.transformers.language_model import without_wrappers
@@ -61,129 +60,175 @@ class Proof:
 
     @property
     def has_failed(self) -> bool:
+        """Whether a load is known not to give the live weights."""
         return not self.skipped and bool(self.defect or self.missing or self.altered or self.misfits)
 
 
-def prove(trainer: Trainer, start: Proof, gathered: Weights, tracked: Mapping[str, int]) -> Proof:
-    """Fills in a proof. An engine that shards has `gathered` the weights; `tracked` is from before the training.
+def prove(trainer: Trainer, blank: Proof, gathered: Weights, batches_before: Mapping[str, int]) -> Proof:
+    """Reads the model in the folder of the `blank` proof back, and returns that proof filled in.
 
+    An engine that shards has `gathered` the weights. `batches_before` is `batches_tracked` from before the training.
     Raises `OSError` if a file cannot be read, which says nothing against the file.
     """
-    model, engine, folder = without_wrappers(trainer.model), engines.engine_of(trainer), start.folder
+    model = without_wrappers(trainer.model)
+    is_sharded = engines.engine_of(trainer).sharded
     own_writer = saving.has_own_writer(trainer)
-    subject, prefix = saving.saved_part(model) if own_writer and layout.has_config(folder) else (model, "")
-    if obstacle := _obstacle(trainer, subject, folder, own_writer):
-        return replace(start, skipped=obstacle)
+    folder = blank.folder
+    saved_part = model
+    prefix = ""
+    if own_writer and layout.has_config(folder):
+        saved_part, prefix = saving.saved_part(model)
+    if reason := _why_unprovable(trainer, saved_part, folder, own_writer):
+        return replace(blank, skipped=reason)
 
-    whole = {plain_name(name): each for name, each in gathered.items()} if engine.sharded else {}
-    without_hooks = engine.sharded or (own_writer and user_code.intercepts_state(model))
-    live = whole | (all_weights(model) if without_hooks else state_of(model))
-    comparer = Comparer(_below(prefix, live), _below(prefix, whole), engine.sharded)
-    try:
-        found = (comparer.adapters if peft.configs(subject) else comparer.model)(subject, folder)
-        defect = _defect(subject, folder, found, own_writer)
-    except UnreadableFile as error:
-        found, defect = Comparison(), str(error)
-    if not found.tensors and layout.has_engine_shards(folder) and (start.is_checkpoint or not found.files):
-        return replace(start, skipped="the weights are saved in an engine's own shards")
-    if own_writer and not saving.saves_itself(subject) and not found.given | found.altered:
-        return replace(start, skipped=OWN_LAYOUT)
+    whole = {plain_name(name): weight for name, weight in gathered.items()} if is_sharded else {}
+    avoids_hooks = is_sharded or (own_writer and user_code.intercepts_state(model))
+    live = whole | (all_weights(model) if avoids_hooks else state_of(model))
+    comparer = Comparer(live=_below(prefix, live), whole=_below(prefix, whole), is_sharded=is_sharded)
+    comparison, defect = _read_back(comparer, saved_part, folder, own_writer)
+    compared = comparison.intact | comparison.altered
+    if not comparison.tensors and layout.has_engine_shards(folder) and (blank.is_checkpoint or not comparison.files):
+        return replace(blank, skipped="the weights are saved in an engine's own shards")
+    if own_writer and not saving.saves_itself(saved_part) and not compared:
+        return replace(blank, skipped=OWN_LAYOUT)
 
-    learnt = irreplaceable(trainer, live)
-    wanted = {*learnt, *moved_statistics(model, tracked), *([] if own_writer else _always_saved(model, live))}
-    names = {identity(each): name for name, each in sorted(live.items(), key=lambda item: item[0] in wanted)}
-    seen = found.given | found.altered
-    missing = [name for key, name in names.items() if name in wanted and key not in seen]
-    altered = [name for key, name in names.items() if key in found.altered]
-    values = sum(getattr(live[name], "ds_numel", whole.get(name, live[name]).numel()) for name in missing)
-    proof = replace(start, defect=defect, missing=missing, altered=altered, strays=found.strays, missing_values=values)
-    if start.is_checkpoint:  # a resume loads it into the model that the script builds, and needs no extra file
+    trained = irreplaceable(trainer, live)
+    required = {*trained, *_moved_statistics(model, batches_before)}
+    if not own_writer:
+        required.update(_always_saved(model, live))
+    # Tied weights are known by one name, a required one if there is any.
+    names = {identity(live[name]): name for name in sorted(live, key=lambda name: name in required)}
+    missing = [name for key, name in names.items() if name in required and key not in compared]
+    altered = [name for key, name in names.items() if key in comparison.altered]
+    proof = replace(
+        blank,
+        defect=defect,
+        missing=missing,
+        altered=altered,
+        strays=comparison.strays,
+        missing_values=sum(sizes.element_count(live[name], gathered=whole.get(name)) for name in missing),
+    )
+    if proof.is_checkpoint:  # a resume loads it into the model that the script builds, and needs no extra file
         return proof
-    misfits = {} if own_writer or engine.sharded else loading.misfits(model, live, learnt, found.names)
-    at_hand = whole if engine.sharded else live
-    lost = {name: at_hand[name] for name in missing + altered if name in at_hand}
-    return replace(proof, misfits=misfits, kept_in=_keep(folder / UNSAVED_FILE, lost))
+
+    if not own_writer and not is_sharded:
+        proof = replace(proof, misfits=loading.misfits(model, live, trained, comparison.names))
+    available = whole if is_sharded else live
+    lost = {name: available[name] for name in missing + altered if name in available}
+    return replace(proof, kept_in=_write_extra_file(folder / UNSAVED_FILE, lost))
 
 
-def _obstacle(trainer: Trainer, subject: nn.Module, folder: Path, own_writer: bool) -> str | None:
-    engine = engines.engine_of(trainer)
-    if engines.PROOF not in engine.features:
-        return f"it is not available under {engine.name}"
-    loaders = (trainer, Seam.LOAD_WEIGHTS.value), (subject, "from_pretrained")
-    if own_writer and (
-        any(user_code.overrides(*each) for each in loaders) or user_code.intercepts_loading(trainer.model)
-    ):
-        return "the script has its own way of loading weights"
-    is_adapter = bool(peft.configs(subject))
-    places = peft.folders(subject, folder).values() if is_adapter else [folder]
-    if own_writer and not any(layout.has_model(place, is_adapter) for place in places):
-        return OWN_LAYOUT
-    return peft.why_unprovable(subject, engine.sharded, own_writer) if is_adapter else None
+def irreplaceable(trainer: Trainer, weights: Weights) -> list[str]:
+    """The names of the weights that a save must hold, because nothing else can bring them back.
+
+    Those are the weights that are or were trained, and a new head that an adapter has learnt to work with.
+    """
+    changed = {id(weight) for weight in optimizer.stepped_weights(trainer)}
+    if peft.configs(trainer.model):
+        changed.update(id(weight) for weight in pretrained.newly_initialised(trainer.model))
+    in_use = {id(weight) for name, weight in weights.items() if not peft.is_replaced(name)}
+    needed = (changed | _being_trained(trainer, weights)) & in_use
+    return [name for name, weight in weights.items() if id(weight) in needed]
 
 
-def _below(prefix: str, weights: Weights) -> Weights:
-    return {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
-
-
-def _defect(subject: nn.Module, folder: Path, found: Comparison, own_writer: bool) -> str:
-    if not found.tensors:
-        return f"{found.files[0].name} is empty" if found.files else "it holds no weights"
-    is_adapter, has_config = peft.configs(subject), (folder / layout.ADAPTER_CONFIG).is_file()
-    if is_adapter and not has_config and any(file.parent == folder for file in found.files):
-        return f"{layout.ADAPTER_CONFIG} is missing"
-    if has_config and not is_adapter and saving.saves_itself(subject) and not own_writer:
-        return f"an earlier {layout.ADAPTER_CONFIG} lies beside it, and from_pretrained loads that adapter"
-    return ""
-
-
-def _always_saved(model: nn.Module, live: Weights) -> list[str]:
-    """What upstream saves although it is frozen. A writer of the script's own may leave that out."""
-    if peft.configs(model):
-        return [name for each in peft.folders(model, Path()) for name in live if peft.owns(name, each)]
-    spared = getattr(model, "_keys_to_ignore_on_save", None) or ()
-    return [name for name, each in live.items() if name not in spared and readable(each) is not None]
-
-
-def _keep(file: Path, lost: Weights) -> Path | None:
-    """Writes the extra file, and removes that of an earlier save, which no longer belongs to this model."""
-    with suppress(OSError, RuntimeError, SafetensorError):
-        plain = {peft.loaded_name(name): each for name, each in lost.items() if readable(each) is not None}
-        if plain:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(file) as draft:
-                save_file({name: each.detach().cpu().contiguous() for name, each in plain.items()}, draft)
-            return file
-    file.unlink(missing_ok=True)
-    return None
-
-
-def irreplaceable(trainer: Trainer, weights: Mapping[str, torch.Tensor]) -> list[str]:
-    """The names of those that are or were trained, and of a new head that an adapter has learnt to work with."""
-    held = set() if engine_of(trainer).takes_model_apart else set(map(id, optimizer.held_weights(trainer)))
-    left_out = held and any(each.requires_grad and id(each) not in held for each in weights.values())
-    held = held if left_out and not optimizer.may_act_at_a_distance(trainer) else set()
-    new = pretrained.newly_initialised(trainer.model) if peft.configs(trainer.model) else []
-    in_use = {id(each) for name, each in weights.items() if not peft.is_replaced(name)}
-    others = set(map(id, (*optimizer.stepped_weights(trainer), *new))) & in_use
-    return [
-        name
-        for name, each in weights.items()
-        if id(each) in others or (each.requires_grad and id(each) in in_use and (not held or id(each) in held))
-    ]
+def _being_trained(trainer: Trainer, weights: Weights) -> set[int]:
+    """The ids of the weights that require a gradient, without those that the optimizer is known to leave alone."""
+    trainable = {id(weight) for weight in weights.values() if weight.requires_grad}
+    if engines.engine_of(trainer).takes_model_apart:
+        return trainable
+    held = {id(weight) for weight in optimizer.held_weights(trainer)}
+    if not held or trainable <= held or optimizer.may_act_at_a_distance(trainer):
+        return trainable
+    return trainable & held
 
 
 def batches_tracked(model: nn.Module) -> dict[str, int]:
     """How many batches have gone into the statistics of each BatchNorm layer. Those learn without a gradient."""
     counts = {
-        plain_name(name): each.num_batches_tracked
-        for name, each in model.named_modules()
-        if isinstance(each, _BatchNorm) and each.num_batches_tracked is not None
+        plain_name(name): module.num_batches_tracked
+        for name, module in model.named_modules()
+        if isinstance(module, BatchNorm) and module.num_batches_tracked is not None
     }
     return {name: int(count) for name, count in counts.items() if not count.is_meta}
 
 
-def moved_statistics(model: nn.Module, before: Mapping[str, int]) -> list[str]:
-    moved = [
-        name for name, count in (batches_tracked(model) if before else {}).items() if count != before.get(name, count)
-    ]
+def _moved_statistics(model: nn.Module, batches_before: Mapping[str, int]) -> list[str]:
+    """The names of the BatchNorm buffers that have learnt from a batch since."""
+    if not batches_before:
+        return []
+    moved = [name for name, count in batches_tracked(model).items() if count != batches_before.get(name, count)]
     return [f"{name}.{buffer}" for name in moved for buffer in ("running_mean", "running_var")]
+
+
+def _always_saved(model: nn.Module, live: Weights) -> list[str]:
+    """What upstream saves although it is frozen. A writer of the script's own may leave that out."""
+    if peft.configs(model):
+        return [name for adapter in peft.folders(model, Path()) for name in live if peft.owns(name, adapter)]
+    left_out = loading.left_out_of_saves(model)
+    return [name for name, weight in live.items() if name not in left_out and readable(weight) is not None]
+
+
+def _why_unprovable(trainer: Trainer, saved_part: nn.Module, folder: Path, own_writer: bool) -> str | None:
+    engine = engines.engine_of(trainer)
+    if engines.PROOF not in engine.features:
+        return f"it is not available under {engine.name}"
+    if own_writer and _has_own_loader(trainer, saved_part):
+        return "the script has its own way of loading weights"
+    is_adapter = bool(peft.configs(saved_part))
+    folders = peft.folders(saved_part, folder).values() if is_adapter else [folder]
+    if own_writer and not any(layout.has_model(path, is_adapter) for path in folders):
+        return OWN_LAYOUT
+    if is_adapter:
+        return peft.why_unprovable(saved_part, engine.sharded, own_writer)
+    return None
+
+
+def _has_own_loader(trainer: Trainer, saved_part: nn.Module) -> bool:
+    return (
+        user_code.overrides(trainer, Seam.LOAD_WEIGHTS.value)
+        or user_code.overrides(saved_part, "from_pretrained")
+        or user_code.intercepts_loading(trainer.model)
+    )
+
+
+def _below(prefix: str, weights: Weights) -> Weights:
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
+
+
+def _read_back(comparer: Comparer, saved_part: nn.Module, folder: Path, own_writer: bool) -> tuple[Comparison, str]:
+    """The comparison of the files with the weights, and what is wrong with the files as such."""
+    try:
+        if peft.configs(saved_part):
+            comparison = comparer.compare_adapters(saved_part, folder)
+        else:
+            comparison = comparer.compare_model(saved_part, folder)
+    except UnreadableFile as error:
+        return Comparison(), str(error)
+    return comparison, _defect(saved_part, folder, comparison, own_writer)
+
+
+def _defect(saved_part: nn.Module, folder: Path, comparison: Comparison, own_writer: bool) -> str:
+    if not comparison.files:
+        return "it holds no weights"
+    if not comparison.tensors:
+        return f"{comparison.files[0].name} is empty"
+    is_adapter = bool(peft.configs(saved_part))
+    has_adapter_config = (folder / layout.ADAPTER_CONFIG).is_file()
+    if is_adapter and not has_adapter_config and any(file.parent == folder for file in comparison.files):
+        return f"{layout.ADAPTER_CONFIG} is missing"
+    if has_adapter_config and not is_adapter and saving.saves_itself(saved_part) and not own_writer:
+        return f"an earlier {layout.ADAPTER_CONFIG} lies beside it, and from_pretrained loads that adapter"
+    return ""
+
+
+def _write_extra_file(file: Path, lost: Weights) -> Path | None:
+    """Returns the file if it was written. If not, that of an earlier save goes, since it belongs to another model."""
+    with suppress(OSError, RuntimeError, SafetensorError):
+        plain = {peft.loaded_name(name): weight for name, weight in lost.items() if readable(weight) is not None}
+        if plain:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(file) as draft:
+                save_file({name: weight.detach().cpu().contiguous() for name, weight in plain.items()}, draft)
+            return file
+    file.unlink(missing_ok=True)
+    return None

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 import torch
 from torch import nn
 
+from ..upstream.torch.norms import fused_norms
 from ..upstream.torch.tensors import readable
 
 _TENSORS = 32
@@ -43,7 +44,7 @@ class WeightSample:
         measured = _readable(weights, self._measured)
         measured = {form: tensor for form, tensor in measured.items() if tensor.dtype != torch.float64}
         if measured:
-            norms = torch._foreach_norm(list(measured.values()), 2, dtype=torch.float32)
+            norms = fused_norms(list(measured.values()), dtype=torch.float32)
             values |= {("norm", form): norm for form, norm in zip(measured, norms, strict=True)}
         return values
 

@@ -1,4 +1,4 @@
-"""Watches one save of the model, and has each folder proved that it writes.
+"""Watches one save of the model, and makes a proof of each folder that it writes.
 
 Files are compared with the weights right after upstream has written them, because a script may swap its weights for
 the save alone. They are judged only when the script has had its turn, because it may save more of them itself.
@@ -22,93 +22,132 @@ from .compare import Weights
 from .proof import OWN_LAYOUT, UNSAVED_FILE, Proof, prove
 
 _MOST_FILES = 1000  # of a subfolder, which may hold a dataset
-Stamps = dict[str, tuple[int, int]]  # the size and the time of each file
 
 
-class _Look(NamedTuple):
+class _FileStat(NamedTuple):
+    size: int
+    modified_ns: int
+
+
+_Listing = dict[str, _FileStat]  # by the path within a folder
+
+
+class _ProvedFolder(NamedTuple):
+    """A proof, and the model's files as they were when it was made."""
+
     proof: Proof
-    stamps: Stamps
+    model_files: _Listing
 
 
 class SaveObserver:
-    """Nothing here waits for another rank, and only a rank that writes the model does anything."""
+    """Follows one save: route upstream's writer through `write`, and ask for the `proofs` when the save is over.
 
-    def __init__(self, trainer: Trainer, tracked: Mapping[str, int], folder: Any, is_checkpoint: bool = False) -> None:
-        self._trainer, self._tracked = trainer, tracked
-        self._declared, self._is_checkpoint = self._folder(folder), is_checkpoint
-        self._is_on = bool(trainer.args.should_save) and trainer.model is not None
-        self._before = {self._declared: _stamps(self._declared)} if self._is_on else {}
-        self._looks: dict[Path, _Look] = {}
+    Nothing here waits for another rank, and only a rank that writes the model does anything. `folder` is the one that
+    the save was asked for, and `batches_before` is `proof.batches_tracked` from before the training.
+    """
+
+    def __init__(
+        self, trainer: Trainer, batches_before: Mapping[str, int], folder: Any, is_checkpoint: bool = False
+    ) -> None:
+        self._trainer = trainer
+        self._batches_before = batches_before
+        self._asked_folder = self._resolve(folder)
+        self._is_checkpoint = is_checkpoint
+        self._is_active = bool(trainer.args.should_save) and trainer.model is not None
+        self._files_before: dict[Path, _Listing] = {}
+        self._proved: dict[Path, _ProvedFolder] = {}
+        if self._is_active:
+            self._files_before[self._asked_folder] = _list_files(self._asked_folder)
 
     def write(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        """Calls upstream's writer."""
-        if not self._is_on:
+        """Calls upstream's writer, and compares what it has written with the weights."""
+        if not self._is_active:
             return call(*args, **kwargs)
-        folder = self._folder(Argument.OUTPUT_DIR.of(args, kwargs))
-        self._before[folder] = self._before[folder] if folder in self._before else _stamps(folder)
+        folder = self._resolve(Argument.OUTPUT_DIR.of(args, kwargs))
+        if folder not in self._files_before:
+            self._files_before[folder] = _list_files(folder)
         gathered = dict(Argument.STATE_DICT.of(args, kwargs) or {})  # the writer empties the one that it is given
         result = call(*args, **kwargs)
-        self._look(folder, gathered)
+        self._prove(folder, gathered)
         return result
 
     def cancel(self) -> None:
         """The model is not being saved after all."""
-        self._is_on = False
+        self._is_active = False
 
     def proofs(self) -> Iterator[Proof]:
-        for folder in list(self._looks or self._before) if self._is_on else ():
-            stamps, look = _stamps(folder), self._looks.get(folder)
-            written = dict(_of_the_model(stamps).items() - self._before[folder].items())
-            is_untouched = all("/" in name for name in written)
-            if look is None and is_untouched and saving.has_own_writer(self._trainer):  # any model there is another's
-                look = _Look(Proof(folder, self._is_checkpoint, skipped=OWN_LAYOUT), {})
-            elif look is None or (folder.is_dir() and look.stamps != _of_the_model(stamps)):
-                look = self._look(folder, {})
-            yield self._excused(look.proof, stamps)
+        """A proof for each folder that upstream's writer wrote, or else for the one that was asked for."""
+        if not self._is_active:
+            return
+        for folder in list(self._proved or self._files_before):
+            files = _list_files(folder)
+            yield self._unless_saved_by_script(self._current_proof(folder, files), files)
 
-    def _folder(self, given: Any) -> Path:
-        return Path(given if isinstance(given, str | os.PathLike) else str(self._trainer.args.output_dir)).absolute()
+    def _resolve(self, folder: Any) -> Path:
+        if not isinstance(folder, str | os.PathLike):
+            folder = str(self._trainer.args.output_dir)
+        return Path(folder).absolute()
 
-    def _look(self, folder: Path, gathered: Weights) -> _Look:
-        proof = Proof(folder, self._is_checkpoint and folder == self._declared)
+    def _current_proof(self, folder: Path, files: _Listing) -> Proof:
+        """The proof from right after the write, or a new one if the script has written the model's files since."""
+        model_files = _model_files(files)
+        if proved := self._proved.get(folder):
+            if not folder.is_dir() or proved.model_files == model_files:
+                return proved.proof
+        elif saving.has_own_writer(self._trainer):
+            written = model_files.items() - self._files_before[folder].items()
+            if all("/" in name for name, _ in written):  # any model in the folder itself is another's
+                return Proof(folder=folder, is_checkpoint=self._is_checkpoint, skipped=OWN_LAYOUT)
+        return self._prove(folder, gathered={})
+
+    def _prove(self, folder: Path, gathered: Weights) -> Proof:
+        proof = Proof(folder=folder, is_checkpoint=self._is_checkpoint and folder == self._asked_folder)
         try:
             with undisturbed(self._trainer.args.device):
-                proof = prove(self._trainer, proof, gathered, self._tracked)
+                proof = prove(self._trainer, proof, gathered, self._batches_before)
         except Exception as error:
             proof = replace(proof, skipped=exception_line(error), error=error)
-        self._looks[folder] = _Look(proof, _of_the_model(_stamps(folder)))
-        return self._looks[folder]
+        self._proved[folder] = _ProvedFolder(proof=proof, model_files=_model_files(_list_files(folder)))
+        return proof
 
-    def _excused(self, proof: Proof, stamps: Stamps) -> Proof:
-        """Steps aside if the script has written files of its own that are large enough for the missing weights."""
-        trainer, before = self._trainer, self._before[proof.folder]
+    def _unless_saved_by_script(self, proof: Proof, files: _Listing) -> Proof:
+        """Gives no verdict if the script has written files of its own that are large enough for the missing weights."""
+        trainer = self._trainer
         if not proof.missing or proof.altered or proof.skipped:
             return proof
-        in_callback = proof.is_checkpoint and user_code.has_callback(trainer, "on_save")
-        if not in_callback and not saving.has_own_writer(trainer):
+        may_save_in_callback = proof.is_checkpoint and user_code.has_callback(trainer, "on_save")
+        if not may_save_in_callback and not saving.has_own_writer(trainer):
             return proof
         is_adapter = bool(peft.configs(trainer.model))
-        fresh = [name for name, stamp in stamps.items() if before.get(name) != stamp and name != UNSAVED_FILE]
-        own = [name for name in fresh if layout.may_be_users_weights(name, is_adapter)]
-        if not own or sum(stamps[name][0] for name in own) < proof.missing_values:
+        before = self._files_before[proof.folder]
+        written = [name for name, stat in files.items() if before.get(name) != stat and name != UNSAVED_FILE]
+        own = [name for name in written if layout.may_be_users_weights(name, is_adapter)]
+        if not own or sum(files[name].size for name in own) < proof.missing_values:
             return proof
         if proof.kept_in:
             proof.kept_in.unlink(missing_ok=True)
-        return Proof(proof.folder, proof.is_checkpoint, skipped=f"the script saves weights itself, in {own[0]}")
+        reason = f"the script saves weights itself, in {own[0]}"
+        return Proof(folder=proof.folder, is_checkpoint=proof.is_checkpoint, skipped=reason)
 
 
-def _stamps(folder: Path) -> Stamps:
-    """Of the files in a folder and in its subfolders, other than checkpoints."""
-    found, files = {}, list[Path]()
+def _list_files(folder: Path) -> _Listing:
+    """The files in a folder and in its subfolders, other than checkpoints."""
+    paths: list[Path] = []
     with suppress(OSError):
-        for each in filter(lambda path: layout.step_of(path) is None, folder.iterdir()):
-            files += islice(each.glob("*"), _MOST_FILES) if each.is_dir() else [each]
-    for file in filter(os.path.isfile, files):
+        for path in folder.iterdir():
+            if layout.step_of(path) is not None:
+                continue
+            if path.is_dir():
+                paths += islice(path.glob("*"), _MOST_FILES)
+            else:
+                paths.append(path)
+    listing = {}
+    for file in filter(os.path.isfile, paths):
         with suppress(OSError):
             stat = file.stat()
-            found[file.relative_to(folder).as_posix()] = stat.st_size, stat.st_mtime_ns
-    return found
+            listing[file.relative_to(folder).as_posix()] = _FileStat(size=stat.st_size, modified_ns=stat.st_mtime_ns)
+    return listing
 
 
-def _of_the_model(stamps: Stamps) -> Stamps:
-    return {name: stamp for name, stamp in stamps.items() if layout.is_models(name)}
+def _model_files(files: _Listing) -> _Listing:
+    return {name: stat for name, stat in files.items() if layout.is_models(name)}

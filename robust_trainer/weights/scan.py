@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..upstream.torch.norms import fused_norms
 from ..upstream.torch.tensors import readable
 
 SCAN = "The weight scan"
@@ -29,21 +30,24 @@ def scan(tensors: Mapping[str, torch.Tensor], known: Container[str] = ()) -> dic
             groups[tensor.device, tensor.dtype].append(name)
     normed = [name for names in groups.values() for name in names]
     counted = [name for name in values if name in known]
-    parts = [torch.stack(torch._foreach_norm([values[name] for name in names])) for names in groups.values()]
-    read = _read([*parts, *(_count(values[name]) for name in counted)])
+    group_norms = [torch.stack(list(fused_norms([values[name] for name in names]))) for names in groups.values()]
+    numbers = _to_host([*group_norms, *(_count(values[name]) for name in counted)])
+    norms = numbers[: len(normed)]
+    counts = numbers[len(normed) :]
 
     # A norm can also overflow on values that are merely large, so suspects are counted exactly.
-    suspects = [name for name, norm in zip(normed, read, strict=False) if not math.isfinite(norm)]
-    counts = read[len(normed) :] + _read([_count(values[name]) for name in suspects])
-    found = {name: Count(*counts[2 * index : 2 * index + 2]) for index, name in enumerate(counted + suspects)}
-    return {name: count for name, count in found.items() if any(count)}
+    suspects = [name for name, norm in zip(normed, norms, strict=True) if not math.isfinite(norm)]
+    counts += _to_host([_count(values[name]) for name in suspects])
+    found = zip(counted + suspects, counts[::2], counts[1::2], strict=True)
+    return {name: Count(nan=nan, inf=inf) for name, nan, inf in found if nan or inf}
 
 
 def _count(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([tensor.isnan().count_nonzero(), tensor.isinf().count_nonzero()])
 
 
-def _read(parts: list[torch.Tensor]) -> list[float]:
+def _to_host(parts: list[torch.Tensor]) -> list[float]:
+    """The numbers of all these vectors, with one host sync."""
     if not parts:
         return []
     device = next((part.device for part in parts if part.device.type != "cpu"), parts[0].device)
@@ -61,19 +65,25 @@ class Baseline:
         self._names = {key: name for name, tensor in tensors.items() for key in (name, id(tensor))}
         self.counts: dict[str, Count] = {}
         for name in tensors.keys() & found.keys():
-            self.counts[name] = found[name]._replace(nan=0) if tensors[name].requires_grad else found[name]
+            self.counts[name] = Count(inf=found[name].inf) if tensors[name].requires_grad else found[name]
 
     def newly_bad(self, tensors: Mapping[str, torch.Tensor], found: Mapping[str, Count]) -> list[str]:
-        """The names among `found` that hold more than they may."""
+        """The names among `found` that hold more than they may. What the others hold joins the baseline."""
         bad = []
         for name, count in found.items():
-            tensor, known_as = tensors[name], self._names.get(name) or self._names.get(id(tensors[name]))
-            # A new parameter may be a damaged one that was merged or copied. A new buffer may be a placeholder.
-            as_new = count._replace(nan=0) if isinstance(tensor, torch.nn.Parameter) else count
-            allowed = as_new if known_as is None else self.counts.get(known_as, Count())
+            tensor = tensors[name]
+            allowed = self._allowed(name, tensor, count)
             if count.nan > allowed.nan or (tensor.requires_grad and count.inf > allowed.inf):
                 bad.append(name)
             else:
-                self.counts[name] = Count(*map(max, count, allowed))
+                self.counts[name] = Count(nan=max(count.nan, allowed.nan), inf=max(count.inf, allowed.inf))
         self._names |= {name: name for name in tensors if name not in bad}
         return bad
+
+    def _allowed(self, name: str, tensor: torch.Tensor, found: Count) -> Count:
+        known_as = self._names.get(name) or self._names.get(id(tensor))
+        if known_as is not None:
+            return self.counts.get(known_as, Count())
+        if isinstance(tensor, torch.nn.Parameter):  # a new one may be a damaged one that was merged or copied
+            return Count(inf=found.inf)
+        return found  # a new buffer may be a placeholder

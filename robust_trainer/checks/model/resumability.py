@@ -9,6 +9,8 @@ from ..base import Check, Run
 
 
 class Resumability(Check):
+    """Looks for a PEFT prompt encoder whose trained weights no checkpoint holds."""
+
     name = "The search for weights that checkpoints cannot restore"
     codes = defaults("resume_incomplete")
 

@@ -1,4 +1,4 @@
-"""Says what a resume loses or ignores."""
+"""Finds what a resume loses or ignores. Each function here gives its lines of the message by what they concern."""
 
 import math
 from collections.abc import Iterator
@@ -11,23 +11,31 @@ from ...upstream.transformers import layout, saving, training_loop
 from ...upstream.versions import RESUMES_WITH_OWN_BATCH_SIZE
 from ..base import Check, Resumed, Run
 
+_ROUNDING = 1e-9
+
 
 class Continuity(Check):
+    """Compares the state, the batching and the position in a stream with those of the run that is resumed."""
+
     name = "The comparison with the resumed run"
     codes = defaults("resume_incomplete")
 
     def before_training(self, run: Run) -> Iterator[Incident]:
         if run.resumed is None or run.steps_done >= run.trainer.state.max_steps:
             return
-        trainer, checkpoint = run.trainer, run.resumed.checkpoint
+        trainer = run.trainer
+        checkpoint = run.resumed.checkpoint
         saved = layout.saved_arguments(checkpoint)
-        if lines := _state(trainer, run.resumed, saved) | _batches(trainer, checkpoint, saved) | _stream(trainer):
+        lines = _lost_state(trainer, checkpoint) or _ignored_rate(trainer, run.resumed, saved)
+        lines |= _changed_batching(trainer, checkpoint, saved)
+        lines |= _lost_stream_position(trainer)
+        if lines:
             yield not_continued_exactly(checkpoint, lines)
         elif run.resumed.inexact:
             yield rescue_is_inexact(checkpoint, run.resumed.inexact)
 
 
-def _stream(trainer: Trainer) -> dict[str, str]:
+def _lost_stream_position(trainer: Trainer) -> dict[str, str]:
     if trainer.args.ignore_data_skip or not training_loop.is_past_first_pass(trainer):
         return {}
     return {
@@ -36,8 +44,7 @@ def _stream(trainer: Trainer) -> dict[str, str]:
     }
 
 
-def _state(trainer: Trainer, resumed: Resumed, saved: dict[str, float]) -> dict[str, str]:
-    checkpoint, wanted, loaded, _ = resumed
+def _lost_state(trainer: Trainer, checkpoint: Path) -> dict[str, str]:
     has_schedule = (checkpoint / layout.SCHEDULER).is_file() or trainer.is_deepspeed_enabled
     parts = {"optimizer": layout.has_optimizer(checkpoint), "scheduler": has_schedule}
     if missing := [name for name, present in parts.items() if not present]:
@@ -46,8 +53,15 @@ def _state(trainer: Trainer, resumed: Resumed, saved: dict[str, float]) -> dict[
         return {missing[0]: f"It holds no {' or '.join(missing)} state, so {effect}. {remedy}"}
     if saving.lost_optimizer_state(trainer):
         return {"optimizer": "The optimizer was not loaded, so its moments start over. Use FSDP2 or FULL_STATE_DICT."}
+    return {}
+
+
+def _ignored_rate(trainer: Trainer, resumed: Resumed, saved: dict[str, float]) -> dict[str, str]:
+    wanted = resumed.rate_asked
+    loaded = resumed.rate_loaded
     if wanted is None:
-        wanted, loaded = trainer.args.learning_rate, saved.get("learning_rate")
+        wanted = trainer.args.learning_rate
+        loaded = saved.get("learning_rate")
     if loaded is None or wanted == loaded:
         return {}
     return {
@@ -56,7 +70,7 @@ def _state(trainer: Trainer, resumed: Resumed, saved: dict[str, float]) -> dict[
     }
 
 
-def _batches(trainer: Trainer, checkpoint: Path, saved: dict[str, float]) -> dict[str, str]:
+def _changed_batching(trainer: Trainer, checkpoint: Path, saved: dict[str, float]) -> dict[str, str]:
     args = trainer.args
     size = None if args.auto_find_batch_size else layout.saved_batch_size(checkpoint)
     changes = {
@@ -66,12 +80,14 @@ def _batches(trainer: Trainer, checkpoint: Path, saved: dict[str, float]) -> dic
     }
     changed = {name: (old, new) for name, (old, new) in changes.items() if old not in (None, new)}
     lines = {}
-    if not RESUMES_WITH_OWN_BATCH_SIZE and (sizes := changed.pop("per_device_train_batch_size", None)):
+    if not RESUMES_WITH_OWN_BATCH_SIZE and "per_device_train_batch_size" in changed:
+        kept, ignored = changed.pop("per_device_train_batch_size")
         lines["per_device_train_batch_size"] = (
-            f"per_device_train_batch_size={sizes[1]} is ignored: the checkpoint's batch size of {sizes[0]} goes on."
+            f"per_device_train_batch_size={ignored} is ignored: the checkpoint's batch size of {kept} goes on."
         )
     factors = [(old or 1) / new for old, new in changed.values()]
-    if not args.ignore_data_skip and abs(math.prod(factors) - 1) > 1e-9:  # the same rows a step keep the position
+    has_other_rows_a_step = abs(math.prod(factors) - 1) > _ROUNDING  # the same number keeps the position
+    if has_other_rows_a_step and not args.ignore_data_skip:
         lines |= {
             name: f"{name} was {old} and is now {new}, which shifts the position in the data: rows are skipped or "
             "repeated. Restore it, or keep the rows a step the same."

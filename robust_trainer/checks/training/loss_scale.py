@@ -77,7 +77,7 @@ class LossScale(Check):
 
     def _begin_step(self) -> None:
         self._losses: list[_Loss] = []
-        self._labels: Any = None
+        self._labels = None
         self._batches = 0
 
 

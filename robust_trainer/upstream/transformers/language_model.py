@@ -21,6 +21,8 @@ _HEADS: dict[str, Target] = {
     "ForTokenClassification": "class of each token",
 }
 _MODALITIES = ("vision", "visual", "image", "img", "audio", "speech", "video", "codebook")
+_PROMPT_NETWORKS = ("mlp_head", "lstm_head", "transform")  # the parts of a prompt encoder besides its table
+_SHARDING_MARKS = ("ds_id", "device_mesh", "_fsdp_flattened")  # attributes of a weight under ZeRO-3, FSDP2 and FSDP
 
 
 def without_wrappers(model: Any) -> Any:
@@ -35,6 +37,7 @@ def without_wrappers(model: Any) -> Any:
 
 
 def base_model(model: Any) -> Any:
+    """`model` without its wrappers and its `PeftModel`. The adapters within its layers stay."""
     model = without_wrappers(model)
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
@@ -43,7 +46,7 @@ def is_causal(model: Any) -> bool:
     """Whether `model` predicts each token from those before it."""
     base = base_model(model)
     config = getattr(base, "config", None)
-    if getattr(config, "is_encoder_decoder", True) or config.model_type in _OTHER_OBJECTIVES:  # type: ignore[union-attr]
+    if config is None or getattr(config, "is_encoder_decoder", True) or config.model_type in _OTHER_OBJECTIVES:
         return False
     if hasattr(config, "decoder_layers"):  # the decoder half of a seq2seq model, whose loss does not shift
         return False
@@ -65,14 +68,19 @@ def target(model: Any) -> Target | None:
     if is_seq2seq(model):
         return "sequence"
     names = [cls.__name__ for cls in type(base_model(model)).__mro__ if cls.__module__.startswith("transformers.")]
-    return next((kind for ending, kind in _HEADS.items() if any(name.endswith(ending) for name in names)), None)
+    for ending, kind in _HEADS.items():
+        if any(name.endswith(ending) for name in names):
+            return kind
+    return None
 
 
 def label_count(model: Any) -> int | None:
     """How many classes a classifier chooses one of. A script that replaces the head may update either number."""
     base = base_model(model)
     count = max(getattr(base, "num_labels", 0), base.config.num_labels)
-    return count if count > 1 and base.config.problem_type in (None, "single_label_classification") else None
+    if count > 1 and base.config.problem_type in (None, "single_label_classification"):
+        return int(count)
+    return None
 
 
 def has_upstream_forward(model: Any) -> bool:
@@ -86,15 +94,16 @@ def has_upstream_forward(model: Any) -> bool:
 
 def is_intercepted(model: Any, module: nn.Module | None) -> bool:
     """Whether a user's code stands on the way to `module`. It may give ids and labels any meaning."""
-    path: list[str] = next((name.split(".") for name, each in model.named_modules() if each is module and name), [])
+    paths = (name.split(".") for name, candidate in model.named_modules() if candidate is module and name)
+    path: list[str] = next(paths, [])
     on_the_way = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
-    return user_code.intercepts_passes(on_the_way) or any(user_code.is_users(type(each).forward) for each in on_the_way)
+    return user_code.intercepts_passes(on_the_way) or any(user_code.is_users(type(part).forward) for part in on_the_way)
 
 
 def has_own_loss(model: Any) -> bool:
     """Whether a user has replaced the model's `loss_function`. Reading that property may print a warning."""
     base = base_model(model)
-    named = [getattr(each, "fget", each) for each in user_code.definitions(base, "loss_function")]
+    named = [getattr(value, "fget", value) for value in user_code.definitions(base, "loss_function")]
     registered = LOSS_MAPPING.get(getattr(base, "loss_type", None) or "ForCausalLM")
     return hasattr(base, "_loss_function") or any(map(user_code.is_users, (registered, *named)))
 
@@ -104,18 +113,20 @@ def prompt_encoder_weights(model: Any) -> list[str]:
     encoders = getattr(without_wrappers(model), "prompt_encoder", None)
     if not isinstance(encoders, nn.ModuleDict):
         return []
-    deep = ("mlp_head", "lstm_head", "transform")
-    return [name for name, each in encoders.named_parameters() if each.requires_grad and name.split(".")[1] in deep]
+    trained = [name for name, weight in encoders.named_parameters() if weight.requires_grad]
+    return [name for name in trained if name.split(".")[1] in _PROMPT_NETWORKS]
 
 
 def is_text_only(model: Any) -> bool:
+    """Whether the configuration shows a transformers model that takes nothing but text."""
     config = getattr(base_model(model), "config", None)
     if config is None or not hasattr(config, "get_text_config"):
         return False
     settings = [name for name, value in vars(config).items() if value is not None]
-    composite = any(getattr(config, name, None) is not None for name in config.sub_configs if name != "attn_config")
-    composite = composite and config.get_text_config() is not config and not config.is_encoder_decoder
-    return not composite and not any(word in _MODALITIES for name in settings for word in name.split("_"))
+    has_parts = any(getattr(config, name, None) is not None for name in config.sub_configs if name != "attn_config")
+    if has_parts and config.get_text_config() is not config and not config.is_encoder_decoder:
+        return False
+    return not any(word in _MODALITIES for name in settings for word in name.split("_"))
 
 
 def embedding(model: Any) -> nn.Module | None:
@@ -138,25 +149,30 @@ def _layer(model: Any, getter: str) -> nn.Module | None:
 
 def vocabulary(model: Any) -> int | None:
     """How many token ids the model can look up, if a plain table does it. ZeRO-3 leaves the weight itself empty."""
-    table = _plain(embedding(model), nn.Embedding)
-    return None if table is None or is_intercepted(model, table) else max(int(table.num_embeddings), len(table.weight))
+    table = _plain_layer(embedding(model), nn.Embedding)
+    if table is None or is_intercepted(model, table):
+        return None
+    return max(int(table.num_embeddings), len(table.weight))
 
 
 def classes(model: Any) -> int | None:
     """How many tokens a language model's head can predict."""
-    head = _plain(output_layer(model), nn.Linear)
-    return None if head is None or is_intercepted(model, head) else max(int(head.out_features), len(head.weight))
+    head = _plain_layer(output_layer(model), nn.Linear)
+    if head is None or is_intercepted(model, head):
+        return None
+    return max(int(head.out_features), len(head.weight))
 
 
-def _plain(module: Any, kind: type[nn.Module]) -> Any:
+def _plain_layer(module: Any, kind: type[nn.Module]) -> Any:
     """The layer of this `kind` that `module` is, or that PEFT wrapped in it."""
     if module is None:
         return None
     if type(module).__module__.startswith("peft."):
         module = next((inner for inner in module.modules() if isinstance(inner, kind)), None)
-    known = type(module).__module__.startswith(("torch.", "transformers.", "bitsandbytes."))
-    inner_layers = module is not None and any(isinstance(child, kind) for child in module.children())
-    return module if isinstance(module, kind) and known and not inner_layers else None
+    is_known = type(module).__module__.startswith(("torch.", "transformers.", "bitsandbytes."))
+    if not isinstance(module, kind) or not is_known or any(isinstance(child, kind) for child in module.children()):
+        return None
+    return module
 
 
 def attention(model: Any) -> str:
@@ -171,10 +187,10 @@ def why_not_runnable(model: Any, device: torch.device) -> str | None:
         return "it would fire a hook of the script's, or a forward pass that the script has replaced"
     if unsloth.runs_forward(model):
         return "Unsloth compiles its kernels for the first pass that they meet, which must be one of training"
-    if any(each.is_meta or nn.parameter.is_lazy(each) for each in parameters):
+    if any(weight.is_meta or nn.parameter.is_lazy(weight) for weight in parameters):
         return "the model's weights are not loaded yet"
-    if any(hasattr(each, mark) for each in parameters for mark in ("ds_id", "device_mesh", "_fsdp_flattened")):
+    if any(hasattr(weight, mark) for weight in parameters for mark in _SHARDING_MARKS):
         return "the model's weights are partitioned over the ranks"
-    if not any(each.device.type == device.type for each in parameters):
+    if not any(weight.device.type == device.type for weight in parameters):
         return f"the model is not on the {device.type} device yet"
     return None
