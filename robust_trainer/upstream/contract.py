@@ -1,6 +1,7 @@
-"""The upstream names that the guard relies on, checked when a trainer is built.
+"""Refuses a trainer, when it is built, if upstream lacks a name that the guard cannot run without.
 
 A release that renames one would leave a wrapper that nobody calls, so the trainer is refused before it costs anything.
+`private_names.py` has the whole list of private names, with those that only one engine, release or check needs.
 """
 
 import functools
@@ -30,7 +31,6 @@ TRAINER_NAMES = (
     "_signature_columns",
     "_get_dataloader",
     "accelerator._optimizers",
-    "accelerator.gradient_state._set_sync_gradients",
     *(["_clip_grad_norm"] if HAS_NORM_METHOD else []),
     *([] if ROTATES_BY_FUNCTION else ["_rotate_checkpoints", "_sorted_checkpoints"]),
 )
@@ -42,8 +42,10 @@ RL_NAMES = (
     "reward_func_names",
     "reward_weights",
 )
+SFT_NAMES = ("_prepare_dataset",)
+# Paths from the libraries themselves.
 TRL_NAMES = ("trainer.sft_trainer.pack_dataset", "trainer.sft_trainer.DataCollatorForLanguageModeling")
-MODULE_NAMES = ("trainer.rotate_checkpoints",) if ROTATES_BY_FUNCTION else ()
+TRANSFORMERS_NAMES = ("trainer.rotate_checkpoints",) if ROTATES_BY_FUNCTION else ()
 
 
 class UnsupportedRelease(RuntimeError):
@@ -52,13 +54,7 @@ class UnsupportedRelease(RuntimeError):
 
 def verify(trainer: Trainer) -> None:
     """Raises `UnsupportedRelease` unless upstream provides every name. The guard's own overrides do not count."""
-    names = [*TRAINER_NAMES, *(RL_NAMES if is_rl(trainer) else ()), *(["_prepare_dataset"] if is_sft(trainer) else ())]
-    ours = [cls for cls in type(trainer).__mro__ if cls.__module__.partition(".")[0] == "robust_trainer"]
-    theirs = {name for cls in type(trainer).__mro__ if cls not in ours for name in vars(cls)} | vars(trainer).keys()
-    missing = [name for name in names if name.partition(".")[0] not in theirs or not _has(trainer, name)]
-    missing += [f"transformers.{name}" for name in MODULE_NAMES if not _has(transformers, name)]
-    missing += [f"trl.{name}" for name in TRL_NAMES if is_sft(trainer) and not _has(import_module("trl"), name)]
-    if missing:
+    if missing := _missing_names(trainer):
         installed = ", ".join(f"{package} {version(package)}" for package in ("transformers", "trl", "accelerate"))
         raise UnsupportedRelease(
             f"robust_trainer cannot guard {type(trainer).__name__} with {installed}: {', '.join(missing)} not found. "
@@ -71,13 +67,31 @@ def verify(trainer: Trainer) -> None:
 
 @functools.cache
 def say_if_untested() -> None:
-    """Once in a process. It is no incident, since it says nothing of the run."""
+    """Logs, once in a process, that a library is newer than the tested ones. That is no incident of any run."""
     if newer := releases.newer_than_tested(releases.installed()):
         logging.getLogger("robust_trainer").warning(
             "robust_trainer: this stack is untested, because it has %s. All that the guard attaches to was found, so "
             "the run is guarded.",
             " and ".join(f"{package} {release}" for package, release in newer.items()),
         )
+
+
+def _missing_names(trainer: Trainer) -> list[str]:
+    required = list(TRAINER_NAMES)
+    if is_rl(trainer):
+        required += RL_NAMES
+    if is_sft(trainer):
+        required += SFT_NAMES
+    provided = set(vars(trainer))
+    for cls in type(trainer).__mro__:
+        if cls.__module__.partition(".")[0] != "robust_trainer":
+            provided.update(vars(cls))
+
+    missing = [path for path in required if path.partition(".")[0] not in provided or not _has(trainer, path)]
+    missing += [f"transformers.{path}" for path in TRANSFORMERS_NAMES if not _has(transformers, path)]
+    if is_sft(trainer):
+        missing += [f"trl.{path}" for path in TRL_NAMES if not _has(import_module("trl"), path)]
+    return missing
 
 
 def _has(owner: Any, path: str) -> bool:

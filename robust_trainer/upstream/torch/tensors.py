@@ -10,7 +10,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WRAPPER_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPERS = re.compile("|".join(rf"{attribute}\." for attribute in _WRAPPER_ATTRIBUTES))
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
