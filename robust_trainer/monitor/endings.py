@@ -9,7 +9,7 @@ from ..incidents import TRAINING_SET, Incident, TrainingFault, exception_words
 from ..messages import endings as messages
 from ..messages.steps import row_lengths
 from ..step import faulty_rows
-from ..upstream.torch import tracebacks
+from ..upstream.torch import dataloader
 
 NOT_BEGUN = Rescued(not_saved="training had not begun")
 NOT_RUNNING = Rescued(not_saved="the training loop was not running")
@@ -61,7 +61,7 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
 def _with_rows(context: Context, error: BaseException, incident: Incident) -> Incident:
     """Adds the rows of the training set that were being read or trained on, where they can be found."""
     phase, batch, unsplit = context.progress.phase, context.progress.batch, context.progress.unsplit
-    if phase == "data loading" and (rows := tracebacks.rows_being_fetched(error)):
+    if phase == "data loading" and (rows := dataloader.rows_being_fetched(error)):
         record = origins.record_of(context.trainer, context.memory.preparations, TRAINING_SET)
         return origins.with_rows(incident, TRAINING_SET, origins.of_rows(record, rows))
     if batch is None or phase == "evaluation":

@@ -16,6 +16,8 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn
 
+from ..upstream.torch import dataloader
+
 logger = logging.getLogger("robust_trainer")
 
 _DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
@@ -94,7 +96,7 @@ class Signals:
         """Makes this the signal that waits for the rescue."""
         self.received = number
         self._received_at = time.monotonic()
-        if hasattr(signal, "SIGCHLD") and _watches_workers(signal.getsignal(signal.SIGCHLD)):
+        if hasattr(signal, "SIGCHLD") and dataloader.watches_workers(signal.getsignal(signal.SIGCHLD)):
             self._replace(signal.SIGCHLD, signal.SIG_DFL)  # or the death of a worker would spoil the save
         with suppress(Exception):  # the terminal may be closed, or in the middle of a write
             hint = " Press Ctrl-C again to end it at once." if self._may_be_repeated(number) else ""
@@ -148,11 +150,6 @@ class Signals:
 
     def _may_be_repeated(self, number: int) -> bool:
         return number == signal.SIGINT and not self._under_launcher
-
-
-def _watches_workers(handler: Any) -> bool:
-    """Whether this is torch's handler of SIGCHLD, which raises wherever the main thread is when a worker dies."""
-    return getattr(handler, "__module__", None) == "torch.utils.data._utils.signal_handling"
 
 
 _ACTIVE: list[Signals] = []

@@ -33,11 +33,12 @@ PRIVATE_NAMES = (
     _in(
         "transformers/trainer.py",
         """
-        _created_lr_scheduler _determine_best_metric _evaluate _finish_current_push _get_collator_with_removed_columns
-        _get_dataloader _get_eval_sampler _get_output_dir _get_train_sampler _inner_training_loop _load_best_model
-        _load_from_checkpoint _load_optimizer_and_scheduler _load_rng_state _load_scaler _maybe_log_save_evaluate
-        _prepare_input _prepare_inputs _push_from_checkpoint _remove_unused_columns _save _save_checkpoint
-        _save_optimizer_and_scheduler _set_signature_columns_if_needed _signature_columns _train_batch_size
+        _created_lr_scheduler _determine_best_metric _eval_dataloaders _evaluate _finish_current_push
+        _get_collator_with_removed_columns _get_dataloader _get_eval_sampler _get_output_dir _get_train_sampler
+        _inner_training_loop _load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _load_rng_state
+        _load_scaler _maybe_log_save_evaluate _prepare_input _prepare_inputs _push_from_checkpoint
+        _remove_unused_columns _save _save_checkpoint _save_optimizer_and_scheduler _set_signature_columns_if_needed
+        _signature_columns _train_batch_size
         """,
     ),
     _in("transformers/trainer.py", "_rotate_checkpoints _sorted_checkpoints", "<5.2"),

@@ -83,6 +83,11 @@ def has_code_in_loop(trainer: Trainer) -> bool:
     return has_callback(trainer) or overrides(trainer, *in_step, *after_step) or is_users(trainer.compute_loss_func)
 
 
+def makes_the_dataloader(trainer: Trainer) -> bool:
+    """Whether a user's code builds the training dataloader, and so decides which rank gets which rows."""
+    return overrides(trainer, "get_train_dataloader", "_get_dataloader")
+
+
 def intercepts_passes(modules: Iterable[nn.Module]) -> bool:
     """Whether a user has hooked the forward or backward pass of one of these modules, or replaced its `forward`."""
     if any(is_users(hook) for hook in _hooks(nn.modules.module, _GLOBAL_PASS_HOOKS)):

@@ -30,6 +30,7 @@ NOT_UPSTREAMS = re.compile(
     r"_replace|_asdict|_exit|_current_frames|_run_module_as_main|_guard_\w+|_robust_trainer_\w+"
     r"|_loss|_runtime|_samples_per_second|_TARGET_MODULES_MAPPING"
 )
+UPSTREAMS = re.compile(r"trainer|accelerator|model|module|optimizer|dataset")  # objects whose fields are never ours
 SUBCLASSES_UPSTREAM = {"guard/mixin.py", "trainers.py"}  # there `self` is upstream's trainer
 
 
@@ -54,15 +55,17 @@ def is_on_self(node):
 def private_names_in(source, is_subclass=False):
     """The private names that a module takes from elsewhere."""
     nodes = list(ast.walk(ast.parse(source)))
+    fields = {node.attr for node in nodes if is_on_self(node) and not is_subclass}
+    variables = {node.id for node in nodes if isinstance(node, ast.Name)}
     own = {id(part) for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}  # parts of a text
     for node in nodes:
         match node:
-            case ast.Attribute() if is_on_self(node) and not is_subclass:
+            case ast.Attribute(attr=name, value=owner) if name in fields and not UPSTREAMS.search(ast.unparse(owner)):
                 own.add(id(node))
             case ast.Call(args=[ast.Name("setattr"), ast.Name("self"), name, *_]):  # a callback that resets a field
                 own.add(id(name))
-            case ast.Call(func=ast.Name("TypeVar"), args=[name, *_]):
-                own.add(id(name))
+            case ast.Constant(value=str(name)) if name in variables:  # a type in quotes
+                own.add(id(node))
     found = {name for node in nodes if id(node) not in own for name in names_in(node)}
     return {name for name in found if PRIVATE.fullmatch(name) and not NOT_UPSTREAMS.fullmatch(name)}
 

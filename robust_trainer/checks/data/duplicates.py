@@ -168,7 +168,7 @@ class RepeatedBatches(Check):
     def on_start(self, run: Run, seams: Seams) -> None:
         trainer = run.trainer
         workers = run.args.dataloader_num_workers
-        has_own_loader = user_code.overrides(trainer, "get_train_dataloader", "_get_dataloader")
+        has_own_loader = user_code.makes_the_dataloader(trainer)
         divides_rows_itself = has_own_loader or is_stream(trainer.train_dataset)
         self.follows_steps = divides_rows_itself and not is_rl(trainer) and (workers > 1 or run.world_size > 1)
         self._wanted = _WORKER_ROUNDS * max(workers, 2)
