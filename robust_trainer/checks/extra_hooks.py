@@ -18,10 +18,14 @@ class ModelCheck(Check):
         """Called once, with the model as the script made it."""
 
     def before_wrapping(self, run: Run) -> Findings:
-        return self.on_model(run) if run.engine.takes_model_apart else None
+        if not run.engine.takes_model_apart:
+            return None
+        return self.on_model(run)
 
     def before_training(self, run: Run) -> Findings:
-        return None if run.engine.takes_model_apart else self.on_model(run)
+        if run.engine.takes_model_apart:
+            return None
+        return self.on_model(run)
 
 
 class SampleCheck(Check):
@@ -38,12 +42,16 @@ class SampleCheck(Check):
         documents = run.once(stored_documents) if learns_tokens(run.trainer) else []
         self._gathered = []
         self.follows_steps = documents is None
-        return None if documents is None else self.on_sample(run, documents)
+        if documents is None:
+            return None
+        return self.on_sample(run, documents)
 
     def on_batch(self, run: Run, batch: Any) -> Findings:
         self._gathered += documents_in(batch, run.model)
         self._batches += 1
-        return self.on_end(run) if self._batches == _BATCHES else None
+        if self._batches != _BATCHES:
+            return None
+        return self.on_end(run)
 
     def on_end(self, run: Run) -> Findings:
         if not self.follows_steps:

@@ -35,7 +35,9 @@ class RowCheck(Check):
                 self.defer(run, found)
         else:
             will_be_read = data_order.evaluates_any(trainer, datasets_of(trainer)[name], flaw.rows, run.is_preview)
-        return found if will_be_read else as_warning(found)
+        if will_be_read:
+            return found
+        return as_warning(found)
 
     def defer(self, run: Run, error: Incident) -> None:
         """Keeps `error` until a batch has a value out of range in its column."""

@@ -73,7 +73,9 @@ def rows_of(batch: Any) -> list[BatchRow] | None:
         BatchRow(ids=tokens, labels=labels, mask=mask, positions=positions)
         for tokens, labels, mask, positions in zip(*columns, strict=True)
     ]
-    return rows if rows and rows[0].labels is not None else None
+    if rows and rows[0].labels is not None:
+        return rows
+    return None
 
 
 class BatchEvidence:
@@ -129,7 +131,9 @@ class BatchEvidence:
             return 0
         is_labelled_pad = labelled & (row.ids == pad) & (row.labels == pad)
         trailing = int(np.cumprod(is_labelled_pad[::-1]).sum())
-        return trailing if trailing >= self.tokens.shortest_padding else 0
+        if trailing >= self.tokens.shortest_padding:
+            return trailing
+        return 0
 
     def _add_shift(self, ids: Array, labels: Array) -> None:
         differs = ids[:-1] != ids[1:]  # between two equal tokens, a shift would not show

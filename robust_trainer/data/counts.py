@@ -64,7 +64,7 @@ def distinct_rows(by_block: list[Array]) -> Array:
 
 
 def total(parts: Iterable[_T], kind: Callable[[], _T]) -> _T:
-    """Adds up part field of these dataclasses."""
+    """Adds up each field of these dataclasses."""
     result = kind()
     for part in parts:
         for name, value in vars(part).items():

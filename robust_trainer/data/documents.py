@@ -27,6 +27,7 @@ class Pieces(NamedTuple):
 
     @property
     def lengths(self) -> Array:
+        """The number of tokens in each piece."""
         return np.subtract(self.ends, self.starts)
 
     def where(self, keep: Array) -> Pieces:
@@ -117,7 +118,9 @@ def _by_breaks(block: Block, breaks: Array) -> Pieces:
     edges = np.append(np.flatnonzero(breaks), len(breaks))
     rows = ids.row_of(edges[:-1])
     pieces = Pieces(rows=rows, starts=edges[:-1] - ids.offsets[rows], ends=edges[1:] - ids.offsets[rows])
-    return pieces if mask is None else pieces.where(mask[edges[:-1]] != 0)
+    if mask is None:
+        return pieces
+    return pieces.where(mask[edges[:-1]] != 0)
 
 
 def padding_starts(block: Block, pad_token_id: int | None, rectangular: bool) -> Array:

@@ -53,7 +53,9 @@ class Expectations:
     @property
     def cut(self) -> Cut | None:
         """The part of a row that the collator keeps; `None` unless it is known to truncate."""
-        return self.collation.cut if self.collation else None
+        if not self.collation:
+            return None
+        return self.collation.cut
 
     def model_columns(self, dataset: Any) -> frozenset[str]:
         """The columns of `dataset` that the model will see, if it has them."""
@@ -65,7 +67,9 @@ class Expectations:
         passed_on = self.kept is None or "shift_labels" in self.kept
         if passed_on and "shift_labels" in (getattr(dataset, "column_names", None) or ()):
             names -= {"labels"}  # the loss takes those instead
-        return names if self.kept is None else names & self.kept
+        if self.kept is None:
+            return names
+        return names & self.kept
 
 
 def expectations(trainer: Trainer) -> Expectations:
@@ -109,12 +113,16 @@ def token_table(dataset: Any) -> Table | None:
     if not is_stored(dataset):
         return None
     table = Table(dataset)
-    return table if "input_ids" in table.types else None
+    if "input_ids" not in table.types:
+        return None
+    return table
 
 
 def evaluation_name(key: str | None) -> str:
     """What messages call the evaluation set with this key; `None` is for a lone one."""
-    return "the evaluation set" if key is None else f"the evaluation set {key!r}"
+    if key is None:
+        return "the evaluation set"
+    return f"the evaluation set {key!r}"
 
 
 def datasets_of(trainer: Trainer) -> dict[str, Any]:

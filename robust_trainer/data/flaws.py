@@ -46,7 +46,9 @@ class RowRules:
     @property
     def columns(self) -> frozenset[str]:
         """The columns to read. Boundaries that the collator drops are still a claim about the row."""
-        return self.model_columns | {"seq_lengths", "position_ids"} if self.expected.causal else self.model_columns
+        if self.expected.causal:
+            return self.model_columns | {"seq_lengths", "position_ids"}
+        return self.model_columns
 
     def flaws(self, block: Block) -> Iterator[Flaw]:
         """The flaws in a block, with the numbers that its rows have in their dataset."""
@@ -165,7 +167,9 @@ def _flaw_of_lengths(block: Block, sizes: Column) -> Flaw | None:
 
 def _attended(block: Block) -> Array:
     mask = block.per_token("attention_mask")
-    return np.ones(len(block.ids.values), bool) if mask is None else np.not_equal(mask, 0)
+    if mask is None:
+        return np.ones(len(block.ids.values), bool)
+    return np.not_equal(mask, 0)
 
 
 def _flaw(column: str, kind: str, rows: Array, problem: str, remedy: str) -> Flaw:
@@ -201,7 +205,9 @@ def outside_the_vocabulary(name: str, column: Column, limit: int | None) -> Flaw
     if limit is None or len(column.null_rows):
         return None
     outside = out_of_range(name, column.values, limit)
-    return _range_flaw(name, column, outside, limit) if len(outside) else None
+    if not len(outside):
+        return None
+    return _range_flaw(name, column, outside, limit)
 
 
 def merged(flaws: Iterable[Flaw]) -> list[Flaw]:

@@ -79,7 +79,9 @@ def record_of(trainer: Trainer, records: Sequence[Preparation], name: str) -> Pr
 
 def source_of(record: Preparation | None, dataset: Any) -> Any:
     """The rows of `dataset` before TRL packed, truncated or filtered them; `dataset` if it was not seen to."""
-    return dataset if record is None or record.source is None else record.source
+    if record is None or record.source is None:
+        return dataset
+    return record.source
 
 
 def of_rows(record: Preparation | None, rows: Any) -> Array | None:
@@ -114,7 +116,9 @@ def of_tokens(record: Preparation | None, row: int, positions: Any) -> Array | N
         rows = _source_rows_by_fingerprint(record.prepared, record.pieces, row, positions)
     else:
         rows = _source_rows_by_offset(record.prepared, record.pieces, row, positions)
-    return _picked(record.source_origins, rows) if len(rows) else None
+    if not len(rows):
+        return None
+    return _picked(record.source_origins, rows)
 
 
 def _source_rows_by_fingerprint(packed: Any, known: Fingerprinted, row: int, positions: Any) -> Array:
@@ -136,7 +140,9 @@ def _source_rows_by_offset(packed: Any, source_ends: Array, row: int, positions:
 
 
 def _picked(origins: Array | None, rows: Any) -> Array | None:
-    return None if origins is None else origins[np.asarray(rows, np.int64)]
+    if origins is None:
+        return None
+    return origins[np.asarray(rows, np.int64)]
 
 
 def row_words(rows: Sequence[int]) -> str:

@@ -28,7 +28,9 @@ def _render_row(number: int, row: BatchRow, tokenizer: Any) -> str:
     def kind_at(place: int) -> str:
         if row.labels[place] >= 0:
             return "supervised"
-        return "text" if row.mask is None or row.mask[place] else "padding"
+        if row.mask is None or row.mask[place]:
+            return "text"
+        return "padding"
 
     parts = []
     for kind, places in groupby(range(len(row.ids)), kind_at):

@@ -55,7 +55,9 @@ def stored_documents(trainer: Trainer) -> list[Document] | None:
     """A sample of the stored training documents; `None` where only the batches can tell what the model gets."""
     dataset = trainer.train_dataset
     if not collation.collates_labels(trainer):
-        return _pairs(dataset) if is_stored(dataset) else []
+        if not is_stored(dataset):
+            return []
+        return _pairs(dataset)
     expected = expectations(trainer)
     if expected.collation is None or (table := token_table(dataset)) is None:
         return None

@@ -121,7 +121,9 @@ class RowSearch:
         except Exception:  # then the other rows of the step have to do
             others = [passage.tokens for batch in neighbours for passage in _all_passages(batch)]
         lengths = [_shared_length(tokens, other) for other in others if other != tokens]
-        return median_high(lengths) if lengths else 0
+        if not lengths:
+            return 0
+        return median_high(lengths)
 
     def _sampled_tokens(self) -> list[list[int]]:
         dataset = self._dataset()
@@ -299,4 +301,6 @@ def _prompt_text(row: chat.Row) -> str:
 
 def _normalised(prompt: Any) -> Any:
     """A prompt in a form in which equal ones compare equal."""
-    return chat.conversation({"prompt": prompt}) if isinstance(prompt, list) else prompt
+    if isinstance(prompt, list):
+        return chat.conversation({"prompt": prompt})
+    return prompt

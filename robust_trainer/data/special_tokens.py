@@ -31,11 +31,15 @@ class SpecialTokens:
     @property
     def shortest_padding(self) -> int:
         """How many pad tokens in a row are surely padding. More, where that token also ends a text."""
-        return 4 if self.pad in self.stops else 2
+        if self.pad in self.stops:
+            return 4
+        return 2
 
     def name(self, token: int | None) -> str:
         """The token as a message shows it."""
-        return f"token {token}" if self.tokenizer is None else repr(self.tokenizer.convert_ids_to_tokens(token))
+        if self.tokenizer is None:
+            return f"token {token}"
+        return repr(self.tokenizer.convert_ids_to_tokens(token))
 
     def turn_endings(self) -> frozenset[int]:
         """The visible tokens that the chat template puts after a reply, other than those that stop generation."""

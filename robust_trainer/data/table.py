@@ -55,6 +55,7 @@ class Column:
 
     @cached_property
     def lengths(self) -> Array:
+        """The number of values in each row."""
         return np.diff(self.offsets)
 
     def row_of(self, index: Any) -> Any:
@@ -95,7 +96,9 @@ class Block:
 
     def numbered(self, rows: Array) -> Array:
         """The numbers that these rows of the block have in their dataset."""
-        return self.first + rows if self.row_numbers is None else self.row_numbers[rows]
+        if self.row_numbers is None:
+            return self.first + rows
+        return self.row_numbers[rows]
 
     @property
     def size(self) -> int:
@@ -114,6 +117,7 @@ class Block:
 
     @property
     def ids(self) -> Column:
+        """The column `input_ids`."""
         return self.columns["input_ids"]
 
     def only(self, names: Iterable[str]) -> Block:
@@ -198,7 +202,9 @@ class Table:
             with step_aside_on_error(f"some rows' {self._main_column} is no list"):
                 return np.fromiter((0 if cell is None else len(cell) for cell in cells), np.int64, len(self))
         stored = _lengths(self._data.data.column(self._main_column))
-        return stored if self._order is None else stored[self._order]
+        if self._order is None:
+            return stored
+        return stored[self._order]
 
     def blocks(
         self, names: Iterable[str], rows: range | None = None, task: str | None = None, cells: Iterable[str] = ()
@@ -295,7 +301,9 @@ def _dtype(kind: Any) -> np.dtype[Any] | None:
     if pa.types.is_signed_integer(kind.value_type):
         return np.dtype(f"i{kind.value_type.byte_width}")
     widened = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_null)
-    return np.dtype(np.int64) if any(test(kind.value_type) for test in widened) else None
+    if not any(test(kind.value_type) for test in widened):
+        return None
+    return np.dtype(np.int64)
 
 
 def _lengths(array: Any) -> Array:

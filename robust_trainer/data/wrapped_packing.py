@@ -22,6 +22,7 @@ class _Stream:
 
     @property
     def size(self) -> int:
+        """The number of tokens."""
         return int(self.lengths.sum())
 
     def parts(self, start: int = 0, stop: int | None = None) -> Iterator[dict[str, Array]]:

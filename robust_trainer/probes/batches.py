@@ -64,7 +64,9 @@ def preview_batches(trainer: Trainer, count: int, at_most: int = 0) -> Iterator[
 
 def _shallow_copy(owner: Any) -> Any:
     """A copy of a collator or dataset, on which counters and lazily made generators come and go."""
-    return owner if inspect.isroutine(owner) else copy.copy(owner)
+    if inspect.isroutine(owner):
+        return owner
+    return copy.copy(owner)
 
 
 def _copy_of_row(row: Any, columns: frozenset[str] | None) -> Any:

@@ -9,18 +9,24 @@ from numpy.typing import NDArray
 def row_order(dataset: Any) -> NDArray[np.int64] | None:
     """Where each row is in `dataset.data`, after `select`, `filter` or `shuffle`; `None` if nothing moved."""
     indices = dataset._indices
-    return None if indices is None else np.asarray(indices.column(0).to_numpy(), dtype=np.int64)
+    if indices is None:
+        return None
+    return np.asarray(indices.column(0).to_numpy(), dtype=np.int64)
 
 
 def stored_places(dataset: Any) -> NDArray[np.int64]:
     """Where each row is in `dataset.data`, also if nothing moved."""
     order = row_order(dataset)
-    return np.arange(len(dataset)) if order is None else order
+    if order is None:
+        return np.arange(len(dataset))
+    return order
 
 
 def identity(dataset: Any, *settings: object) -> object:
     """The name that the datasets cache has for this content, with `settings`; `None` for data that has no such name."""
-    return (dataset._fingerprint, *settings) if hasattr(dataset, "_fingerprint") else None
+    if not hasattr(dataset, "_fingerprint"):
+        return None
+    return (dataset._fingerprint, *settings)
 
 
 def same_column(left: Any, right: Any, name: str) -> bool:

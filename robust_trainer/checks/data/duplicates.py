@@ -96,7 +96,9 @@ def _compared_columns(run: Run, expected: Expectations, table: Table) -> list[st
         implied_by_tokens.remove("labels")
     columns = sorted(name for name in passed_on - implied_by_tokens if not name.startswith(preferences.DERIVED))
     has_inputs = "input_ids" in table.types or bool({*columns} - {"label", "labels"})
-    return columns if has_inputs else None
+    if not has_inputs:
+        return None
+    return columns
 
 
 def _has_columns(dataset: Any, columns: list[str] | None) -> bool:
@@ -104,7 +106,9 @@ def _has_columns(dataset: Any, columns: list[str] | None) -> bool:
     if columns is None:
         return False
     table = Table(dataset)
-    return table.names >= {*columns} if columns else "input_ids" in table.types
+    if columns:
+        return table.names >= {*columns}
+    return "input_ids" in table.types
 
 
 def _copies(
@@ -136,7 +140,9 @@ def _duplicate_rows(run: Run, expected: Expectations, rows: int, distinct: int) 
     )
     # A collator of the user's may make up the data, and need the rows only to be counted.
     is_placeholder = distinct == 1 and expected.collation is None and collation.collates_labels(run.trainer)
-    return found.with_severity("info") if is_placeholder else found
+    if is_placeholder:
+        return found.with_severity("info")
+    return found
 
 
 def _overlap(run: Run, name: str, training_prints: Array, blocks: _Blocks) -> list[Incident]:

@@ -100,7 +100,9 @@ def _rows_with_only(run: Run, blanks: set[int]) -> Array | None:
             learnt = column.values != IGNORED
         said = span_sums(learnt & ~np.isin(column.values, list(blanks)), column.offsets)
         rows += (block.first + np.flatnonzero(said == 0)).tolist()
-    return origins.of_source(record, rows) if rows else None
+    if not rows:
+        return None
+    return origins.of_source(record, rows)
 
 
 def _finding(share: float, rows: Array | None) -> Incident:

@@ -75,7 +75,9 @@ class Isolation(ModelCheck):
                 module.training = False
             batches = [_collate(trainer, columns, [document, second]) for document in (first, other)]
             change = _influence(trainer, model, batches, first, second)
-        return [] if change is None else [_leak(run, model, batches[0], change)]
+        if change is None:
+            return []
+        return [_leak(run, model, batches[0], change)]
 
 
 def _packed_columns(dataset: Any, strategy: str | None) -> list[str] | None:
@@ -88,11 +90,15 @@ def _packed_columns(dataset: Any, strategy: str | None) -> list[str] | None:
         every_row = range(len(table))
         ends = [every_row[:_SAMPLED_ROWS], every_row[-_SAMPLED_ROWS:]]
         packed = strategy is not None or any(len(packed_rows(table.block(BOUNDARIES, rows))) for rows in ends)
-        return list(table.types) if packed else None
+        if not packed:
+            return None
+        return list(table.types)
     names = getattr(dataset, "column_names", None) or ()
     if "seq_lengths" in names:
         return [name for name in KNOWN if name in names]
-    return ["input_ids", "seq_lengths"] if strategy is not None else None
+    if strategy is None:
+        return None
+    return ["input_ids", "seq_lengths"]
 
 
 def _documents(trainer: Trainer, expected: Expectations) -> list[list[int]]:

@@ -75,7 +75,9 @@ def _record_with_uncut_rows(run: Run, expected: Expectations) -> Preparation | N
     if record is None:
         record = Preparation(key=TRAINING_SET, given=dataset, prepared=dataset)
     record = record.cut_later(expected.cut)
-    return record if isinstance(record.source, Dataset) else None
+    if not isinstance(record.source, Dataset):
+        return None
+    return record
 
 
 def _no_labels(before: Counts, uncut: Preparation | None, emptied: bool) -> Incident:

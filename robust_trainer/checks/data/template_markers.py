@@ -135,7 +135,7 @@ def _applied_twice(run: Run, texts: list[str], form: _Form, bos: str) -> Iterato
     if 2 * len(twice) > len(texts):
         yield run.finding(
             "template_mismatch",
-            f"the chat template is applied twice in {len(twice)} of {len(texts)} sampled rows, so sign holds a "
+            f"the chat template is applied twice in {len(twice)} of {len(texts)} sampled rows, so each holds a "
             f"conversation inside a turn: {quoted(twice[0], 400)}\nPut plain text in the messages, or pass the text "
             "that is already formatted in a column named text.",
             cause="twice",
@@ -184,4 +184,6 @@ def _differing_cue_and_header(run: Run, conversation: Rendered, learnt: list[str
         differs = prompt == history and not is_learnt and not _REASONING.search(header)
     else:
         differs = not _REASONING.search(cue) and question + cue not in conversation.text
-    return (cue, header) if differs else None
+    if not differs:
+        return None
+    return (cue, header)

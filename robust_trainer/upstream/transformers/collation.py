@@ -66,7 +66,9 @@ def collation(collator: Any) -> Collation | None:
         return Collation(reads=frozenset({"input_ids", "labels"}), joins_rows=True, labels_from_ids=True)
     if kind.__name__ == "DataCollatorForLanguageModeling":
         return Collation(reads=_EVERY_COLUMN - {"labels"}, labels_from_ids=True)
-    return Collation(reads=_EVERY_COLUMN) if kind.__name__ in _PADDING_COLLATORS else None
+    if kind.__name__ not in _PADDING_COLLATORS:
+        return None
+    return Collation(reads=_EVERY_COLUMN)
 
 
 def _trl_collation(collator: Any) -> Collation:
@@ -90,7 +92,9 @@ def loss_masks(trainer: Trainer) -> tuple[str, ...]:
     if has_own_loader(trainer):
         return ()
     known = collation(trainer.data_collator)
-    return () if known is None else known.masks
+    if known is None:
+        return ()
+    return known.masks
 
 
 def named_columns(trainer: Trainer) -> frozenset[str]:
@@ -145,7 +149,9 @@ def collates_labels(trainer: Trainer) -> bool:
 
 def packing_strategy(trainer: Trainer) -> str | None:
     """How the trainer's arguments ask for the training set to be packed."""
-    return str(trainer.args.packing_strategy) if is_sft(trainer) and trainer.args.packing else None
+    if is_sft(trainer) and trainer.args.packing:
+        return str(trainer.args.packing_strategy)
+    return None
 
 
 def forward_settings(trainer: Trainer) -> Mapping[str, Any]:
@@ -172,6 +178,8 @@ def wrap_evaluation_collators(seams: Seams, wrap: Callable[[Any], Any]) -> None:
 
     def wrapped(call: Callable[..., Any], data_collator: Any, description: str | None = None) -> Any:
         collator = call(data_collator, description=description)
-        return wrap(collator) if str(description).lower() == "evaluation" else collator
+        if str(description).lower() == "evaluation":
+            return wrap(collator)
+        return collator
 
     seams.around(Seam.COLLATOR, wrapped)

@@ -105,7 +105,9 @@ def _rows_of_all_ranks(trainer: Trainer, batch_size: int) -> int:
 
 
 def _rows_per_epoch(trainer: Trainer, rows: int, batch_rows: int) -> int:
-    return rows - rows % batch_rows if trainer.args.dataloader_drop_last else rows
+    if trainer.args.dataloader_drop_last:
+        return rows - rows % batch_rows
+    return rows
 
 
 def _steps_per_epoch(trainer: Trainer) -> int:
@@ -146,7 +148,9 @@ def _next_evaluation(trainer: Trainer, steps: range) -> float:
     due = _rounded_up(max(steps.start + 1, delay), every)
     if due <= steps.stop:
         return due
-    return steps.stop if at_the_end and delay <= steps.stop else math.inf
+    if at_the_end and delay <= steps.stop:
+        return steps.stop
+    return math.inf
 
 
 def _rounded_up(step: float, every: int) -> int:

@@ -12,7 +12,9 @@ IGNORED = -100  # the label that upstream's losses skip
 def prompts(batch: Any) -> list[Any] | None:
     """The prompts of an online trainer's batch, which is a list of uncollated rows; `None` for another batch."""
     is_rows = isinstance(batch, list) and all(isinstance(row, Mapping) and "prompt" in row for row in batch)
-    return [row["prompt"] for row in batch] if is_rows else None
+    if not is_rows:
+        return None
+    return [row["prompt"] for row in batch]
 
 
 def labelled(batch: Any) -> list[Any]:
@@ -85,7 +87,9 @@ def at_full_length(batch: dict[str, Any], length: int | None) -> dict[str, Any]:
         if not isinstance(value, torch.Tensor) or value.shape != old_shape or name.startswith("prompt_"):
             return value
         value = torch.cat([value, value[:, :1].expand(-1, missing)], dim=1)
-        return torch.ones_like(value) if name == "completion_mask" else value
+        if name == "completion_mask":
+            return torch.ones_like(value)
+        return value
 
     return {name: grown(name, value) for name, value in batch.items()}
 

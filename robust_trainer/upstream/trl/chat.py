@@ -58,7 +58,9 @@ def prompt_and_answer(row: Row) -> tuple[list[int], list[int]] | None:
     """The tokens of a prepared row of DPO or KTO."""
     prompt = next((row[name] for name in PROMPTS if name in row), None)
     answer = next((row[name] for name in _ANSWERS if name in row), None)
-    return None if answer is None else (prompt or [], answer)
+    if answer is None:
+        return None
+    return (prompt or [], answer)
 
 
 def conversation(row: Row) -> list[Message]:
@@ -68,7 +70,9 @@ def conversation(row: Row) -> list[Message]:
     repeats_prompt = answer[: len(prompt)] == prompt
     found = answer if repeats_prompt else prompt + answer
     found = found or _messages(row, "messages") or _messages(row, "conversations")
-    return found if all("role" in message for message in found) else []
+    if not all("role" in message for message in found):
+        return []
+    return found
 
 
 def _messages(row: Row, column: str) -> list[Message]:
