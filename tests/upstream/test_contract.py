@@ -130,6 +130,8 @@ def test_the_private_names_that_the_guard_relies_on():
     version_specific = {"_get_grad_norm", "_clip_grad_norm", "_rotate_checkpoints", "_sorted_checkpoints"}
     assert set(ON_THE_CLASS) - version_specific == {
         "_determine_best_metric",
+        "_evaluate",
+        "_finish_current_push",
         "_get_collator_with_removed_columns",
         "_get_dataloader",
         "_get_output_dir",
@@ -137,9 +139,11 @@ def test_the_private_names_that_the_guard_relies_on():
         "_load_best_model",
         "_load_from_checkpoint",
         "_load_optimizer_and_scheduler",
+        "_load_rng_state",
         "_load_scaler",
         "_maybe_log_save_evaluate",
         "_prepare_inputs",
+        "_push_from_checkpoint",
         "_save",
         "_save_checkpoint",
         "_set_signature_columns_if_needed",
