@@ -104,7 +104,7 @@ class Rollback:
             rl.drop_rollouts(context.trainer)
             if context.ranks.any(not is_attached):
                 reason = "after loading, the optimizer no longer holds the model's parameters"
-                context.journal.record_all([check_skipped(engines.ROLLBACK, reason), cause])
+                context.journal.record(check_skipped(engines.ROLLBACK, reason), cause)
                 raise RuntimeError(f"robust_trainer: cannot go on from {checkpoint}: {reason}. Resume from it instead.")
         return weight_scans.scan_together(context) is None
 

@@ -160,7 +160,7 @@ class Context:
             has_tracker_callback=partial(has_tracker_callback, trainer),
         )
         self.rows = RowSearch(trainer, memory.preparations)
-        self.checks = self.runner(self.ranks, self.journal.record_all)
+        self.checks = self.runner(self.ranks, lambda found: self.journal.record(*found))
 
     def runner(self, ranks: Ranks, record: Callable[[Iterable[Incident]], None], is_preview: bool = False) -> Runner:
         """A runner of the checks, which agrees with these `ranks` and hands their findings to `record`."""

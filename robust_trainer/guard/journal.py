@@ -9,7 +9,7 @@ import logging
 import shlex
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
@@ -148,9 +148,6 @@ class Journal:
             raise errors[0] from None  # an exception that is being handled may quote a row
         if errors:
             raise errors[0]
-
-    def record_all(self, findings: Iterable[Incident]) -> None:
-        self.record(*findings)
 
     def record_alone(self, found: Incident, writes: bool = True) -> None:
         """Records a stall or a death, which no rank can share with another. It never raises, in any thread."""

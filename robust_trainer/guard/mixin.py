@@ -172,7 +172,7 @@ def _check_and_step_aside(trainer: Guarded, reason: str) -> None:
     """Records that the loop is unguarded, and the findings of the checks that need no step and no other rank."""
     context = Context(trainer, trainer.guard, trainer.incidents, trainer._guard_memory)
     context.journal.record(unguarded(trainer, reason))
-    context.journal.record_all(preflight.check(context, with_rehearsal=False))
+    context.journal.record(*preflight.check(context, with_rehearsal=False))
     context.memory.release()
 
 

@@ -213,7 +213,7 @@ class Stepper:
             self.recorder.restore_buffers()
         incidents += self._incidents(step, attempt)
         if incidents:
-            self._context.journal.record_all(incidents)
+            self._context.journal.record(*incidents)
         return step
 
     def _observe(self, number: int, grad_norm: float, loss: float | None) -> Incident | None:
