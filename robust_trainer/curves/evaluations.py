@@ -1,6 +1,5 @@
 """What the evaluations say about a run: that it overfits, keeps the wrong checkpoint, or scales its loss wrongly."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import combinations
@@ -9,74 +8,77 @@ from statistics import median
 
 from ..incidents import Incident, finding
 from ..messages import training as messages
-from .curve import Curve, curve_of, finite_series
-from .log import Facts, Log
-from .meanings import direction
+from .curve import curve_of
+from .log import Facts, Log, Series
+from .metrics import direction, evaluation_losses, evaluation_measures, task_metrics
 from .noise import Noise, chance_bound
 
-Series = list[tuple[int, float]]
-
-_NO_MEASURE = re.compile(r".*_(runtime|per_second|time|num_tokens|frac_non_finite_\w+)")
-_RISE, _RISE_OF_FIRST = 0.15, 0.05  # of the best evaluation loss, and of the first
 _FEWEST_EVALUATIONS = 3
+
+# Overfitting.
+_RISE = 0.15  # of the best evaluation loss
+_RISE_OF_FIRST = 0.05  # of the first
 _EVALUATIONS_TO_SMOOTH = 8
 _UNSEEN_WOBBLE = 0.6  # of the best loss, divided by the evaluations since: a rise that may look smooth by chance
 _GAIN = 0.002  # of a task metric's value
-_LEAST_FACTOR, _SMALL_FACTOR = 2, 3
-_FACTOR_TOLERANCE, _SMALL_FACTOR_TOLERANCE = 0.2, 0.07  # dropout and augmentation can double a training loss too
-_CLEAR_CHANGE, _AGREEMENT = 0.05, 0.9
 
+# A training loss that is a multiple of the evaluation loss.
+_LEAST_FACTOR = 2
+_LARGEST_FACTOR = 2**20
+_FACTOR_TOLERANCE = 0.2
+_SMALL_FACTOR = 3
+_SMALL_FACTOR_TOLERANCE = 0.07  # dropout and augmentation can double a training loss too
+_SHARE_NEAR_FACTOR = 0.8  # of the evaluations
 
-def is_measure(key: str) -> bool:
-    """Whether this key of an evaluation says something about the model."""
-    return key != "epoch" and not _NO_MEASURE.fullmatch(key)
-
-
-def evaluation_losses(log: Log) -> list[str]:
-    return list(filter(is_measure, log.keys("eval_(.*_)?loss")))
-
-
-def task_metrics(log: Log) -> list[str]:
-    """The metrics other than losses of which the name says which way is better."""
-    keys = filter(is_measure, log.keys("eval_.*"))
-    return [key for key in keys if direction(key) and not re.search(r"loss|perplexity|ppl|nll|rewards/(?!acc)", key)]
+# A metric that runs against the loss.
+_MOST_COMPARED = 64  # evaluations
+_EVALUATIONS_FOR_ANY_FALL = 5
+_CLEAR_FALL = 0.05  # of the first value
+_AGREEMENT = 0.9  # of all pairs of evaluations
 
 
 def overfitting(log: Log, facts: Facts) -> Iterator[Incident]:
-    keys = evaluation_losses(log)
-    sets = {key: finite_series(log, key) for key in (["eval_loss"] if "eval_loss" in keys else keys)}
-    explained = any(code in facts.said for code in ("diverged", "non_finite_weights"))
-    if not sets or log.is_rl() or explained or not all(_has_risen(log, each) for each in sets.values()):
+    """Finds an evaluation loss that has turned and risen. Where there are only named sets, all of them must have."""
+    if log.is_rl() or facts.has_blown_up:
         return
-    key, losses = next(iter(sets.items()))
-    (best_step, best), (step, last) = min(losses, key=lambda point: point[1]), losses[-1]
-    improving = next((name for name in task_metrics(log) if _improved_after(log, name, best_step)), None)
-    if facts.keeps_best:
-        harmless = "The best checkpoint is the one that is kept."
-    elif improving:
-        harmless = f"But {improving} has improved since, so the model may only have grown more sure of itself."
-    elif len(sets) > 1 and any(each[-1][1] < each[0][1] for each in sets.values()):
-        harmless = "Sets with names often probe other data, and one of them still ends better than it began."
-    else:
-        harmless = ""
+    keys = evaluation_losses(log)
+    if "eval_loss" in keys:
+        keys = ["eval_loss"]
+    sets = [log.finite_series(key) for key in keys]
+    if not sets or not all(_has_risen(log, losses) for losses in sets):
+        return
+    best_step, best = min(sets[0], key=lambda point: point[1])
+    step, last = sets[0][-1]
+    excuse = _why_harmless(log, facts, sets, best_step)
     remedy = (
         f"The last model is the one that is kept. Use a checkpoint from about step {best_step}, or set "
         "load_best_model_at_end=True, train for fewer steps, or add data."
     )
     yield finding(
         "overfitting",
-        f"{key} has risen to {last:.4g}, from its best of {best:.4g} at step {best_step}.\n{harmless or remedy}",
-        severity="info" if harmless else None,
+        f"{keys[0]} has risen to {last:.4g}, from its best of {best:.4g} at step {best_step}.\n{excuse or remedy}",
+        severity="info" if excuse else None,
         step=step,
-        metric=key,
+        metric=keys[0],
         value=last,
         best=best,
         best_step=best_step,
     )
 
 
+def _why_harmless(log: Log, facts: Facts, sets: list[Series], best_step: int) -> str | None:
+    if facts.keeps_best:
+        return "The best checkpoint is the one that is kept."
+    for metric in task_metrics(log):
+        if _improved_after(log, metric, best_step):
+            return f"But {metric} has improved since, so the model may only have grown more sure of itself."
+    if len(sets) > 1 and any(losses[-1][1] < losses[0][1] for losses in sets):
+        return "Sets with names often probe other data, and one of them still ends better than it began."
+    return None
+
+
 def _has_risen(log: Log, losses: Series) -> bool:
-    """The last value is far above the best, the one before it is on its way, and neither is a wobble."""
+    """Whether the last value is far above the best, the one before it is on its way, and neither is a wobble."""
     values = [value for _, value in losses]
     if len(values) < _FEWEST_EVALUATIONS:
         return False
@@ -87,15 +89,15 @@ def _has_risen(log: Log, losses: Series) -> bool:
     least = max(_RISE * abs(best), _RISE_OF_FIRST * abs(values[0]))
     if len(after) < _FEWEST_EVALUATIONS or rise <= least or after[-2] - best <= least / 3:
         return False
-    reach = int(len(values) >= _EVALUATIONS_TO_SMOOTH)  # the best of many is a lucky one, so its neighbours count too
-    steady_rise = median(values[-1 - reach :]) - median(values[max(turn - reach, 0) : turn + reach + 1])
+    steady_rise = rise
+    if len(values) >= _EVALUATIONS_TO_SMOOTH:  # the best of many is a lucky one, so its neighbours count too
+        steady_rise = median(values[-2:]) - median(values[max(turn - 1, 0) : turn + 2])
     if steady_rise <= _wobble(values, turn) * chance_bound(len(values), looks=len(values)):
         return False
     # A few evaluations say little about their own noise, so a small rise counts only if the training loss fell.
     if rise > _UNSEEN_WOBBLE * abs(best) / (len(after) - 1):
         return True
-    training = curve_of(log, "loss").between(losses[turn][0], losses[-1][0])
-    return Curve(training.points).trend() < 0
+    return curve_of(log, "loss").between(losses[turn][0], losses[-1][0]).alone().trend() < 0
 
 
 def _wobble(values: list[float], turn: int) -> float:
@@ -105,75 +107,106 @@ def _wobble(values: list[float], turn: int) -> float:
     quarter: a rise before the best, or a fall after it.
     """
     moves = []
-    for at in range(min(len(values) // 4, turn), len(values) - 1):
-        before, after = values[at : at + 2]
-        if (after > before) == (at < turn):
+    for index in range(min(len(values) // 4, turn), len(values) - 1):
+        before, after = values[index : index + 2]
+        if (after > before) == (index < turn):
             level = max(abs(before), abs(after))
             moves.append((after - before) * abs(values[turn]) / level if level else 0.0)
     return hypot(*moves) / sqrt(max(len(moves), 1))
 
 
-def _improved_after(log: Log, key: str, step: int) -> bool:
-    values = [(at, direction(key) * value) for at, value in finite_series(log, key)]
-    then = [value for at, value in values if at <= step]
-    return bool(then) and values[-1][1] > then[-1] + _GAIN * abs(then[-1])
+def _improved_after(log: Log, metric: str, step: int) -> bool:
+    scores = [(at, direction(metric) * value) for at, value in log.finite_series(metric)]
+    earlier = [score for at, score in scores if at <= step]
+    return bool(earlier) and scores[-1][1] > earlier[-1] + _GAIN * abs(earlier[-1])
 
 
 def misscaled(log: Log, facts: Facts) -> Iterator[Incident]:
-    """Evaluation has no accumulation, so a training loss that is summed over it stays a whole multiple."""
-    evaluations = [(step, loss) for step, loss in finite_series(log, "eval_loss") if loss > 0]
+    """Finds a training loss that stays a whole multiple of the evaluation loss.
+
+    Evaluation has no accumulation, so that is how a loss shows which is summed over the micro-batches.
+    """
+    evaluations = [(step, loss) for step, loss in log.finite_series("eval_loss") if loss > 0]
     if len(evaluations) < _FEWEST_EVALUATIONS or log.is_rl() or "loss_misscaled" in facts.said:
         return
-    points, ratios = curve_of(log, "loss").points, []
-    reach = max(len(points) // (4 * len(evaluations)), 1)
-    for step, loss in evaluations:
-        at = bisect_left(points, (step,))
-        if step and (near := points[max(at - reach + 1, 0) : at + reach + 1]) and near[0].step <= step:
-            ratios.append(median(each.value for each in near) / loss)
-    factor = round(min(max(0, median(ratios)), 2**20)) if len(ratios) >= _FEWEST_EVALUATIONS else 0
+    ratios = _loss_ratios(log, evaluations)
+    if len(ratios) < _FEWEST_EVALUATIONS:
+        return
+    factor = round(min(max(0, median(ratios)), _LARGEST_FACTOR))
     tolerance = _SMALL_FACTOR_TOLERANCE if factor <= _SMALL_FACTOR else _FACTOR_TOLERANCE
-    near_it = sum(isclose(each, factor, rel_tol=tolerance) for each in ratios)
-    if factor >= _LEAST_FACTOR and near_it >= max(0.8 * len(ratios), _FEWEST_EVALUATIONS):
-        possible = facts.factors is None or any(isclose(each, factor, rel_tol=tolerance) for each in facts.factors)
-        yield messages.loss_is_multiple_of_evaluation(factor, len(ratios), evaluations[-1][0], fits_batching=possible)
+    near_factor = sum(isclose(ratio, factor, rel_tol=tolerance) for ratio in ratios)
+    if factor < _LEAST_FACTOR or near_factor < max(_SHARE_NEAR_FACTOR * len(ratios), _FEWEST_EVALUATIONS):
+        return
+    fits = facts.factors is None or any(isclose(possible, factor, rel_tol=tolerance) for possible in facts.factors)
+    yield messages.loss_is_multiple_of_evaluation(factor, len(ratios), evaluations[-1][0], fits_batching=fits)
+
+
+def _loss_ratios(log: Log, evaluations: Series) -> list[float]:
+    """For each evaluation, the median of the training losses around it, divided by its own loss."""
+    points = curve_of(log, "loss").points
+    radius = max(len(points) // (4 * len(evaluations)), 1)
+    ratios = []
+    for step, loss in evaluations:
+        index = bisect_left(points, (step,))
+        around = points[max(index - radius + 1, 0) : index + radius + 1]
+        if step and around and around[0].step <= step:
+            ratios.append(median(point.value for point in around) / loss)
+    return ratios
 
 
 def against_the_loss(log: Log, metric: str, greater_is_better: bool) -> Iterator[Incident]:
-    """For a metric of unknown meaning: it has got steadily worse, as declared, while the evaluation loss fell."""
-    way, losses = 1 if greater_is_better else -1, evaluation_losses(log)
-    beside = max((key for key in losses if metric.startswith(key.removesuffix("loss"))), key=len, default="")
-    scores = dict(finite_series(log, metric))
-    pairs = [(loss, way * scores[step]) for step, loss in finite_series(log, beside) if step in scores][:64]
-    if len(pairs) < _FEWEST_EVALUATIONS:
+    """Finds a metric of unknown meaning that has got steadily worse, as declared, while the evaluation loss fell."""
+    sign = 1 if greater_is_better else -1
+    of_same_set = [key for key in evaluation_losses(log) if metric.startswith(key.removesuffix("loss"))]
+    loss_key = max(of_same_set, key=len, default="")
+    loss_at = dict(log.finite_series(loss_key))
+    metric_at = dict(log.finite_series(metric))
+    steps = [step for step in loss_at if step in metric_at][:_MOST_COMPARED]
+    if len(steps) < _FEWEST_EVALUATIONS:
         return
-    falls = [
-        1 - last / first if first > 0 else last / first - 1 if first else 0
-        for first, last in zip(pairs[0], pairs[-1], strict=True)
-    ]
-    both = [a[0] > b[0] and a[1] > b[1] for a, b in combinations(pairs, 2)]
-    noise = Noise([score for _, score in pairs])
-    is_clear = pairs[0][1] - pairs[-1][1] > noise.bound() * noise.deviation * sqrt(2)
-    is_long = len(pairs) > _FEWEST_EVALUATIONS + 1
-    is_sure = (min(falls) > _CLEAR_CHANGE and is_clear) or (min(falls) > 0 and is_long)
-    if is_sure and sum(both) >= _AGREEMENT * len(both):
-        change = f"from {way * pairs[0][1]:.4g} to {way * pairs[-1][1]:.4g}"
-        yield messages.best_metric_backwards(
-            metric, greater_is_better, f"it went steadily {change} while {beside} fell"
-        )
+    losses = [loss_at[step] for step in steps]
+    scores = [sign * metric_at[step] for step in steps]
+    if _fall_together(losses, scores):
+        evidence = f"it went steadily from {sign * scores[0]:.4g} to {sign * scores[-1]:.4g} while {loss_key} fell"
+        yield messages.best_metric_backwards(metric, greater_is_better, evidence)
+
+
+def _fall_together(losses: list[float], scores: list[float]) -> bool:
+    """Whether both fell between nearly any two evaluations. Over only a few, the fall must be large and clear."""
+    pairs = combinations(range(len(losses)), 2)
+    both_fell = [losses[first] > losses[second] and scores[first] > scores[second] for first, second in pairs]
+    if sum(both_fell) < _AGREEMENT * len(both_fell):
+        return False
+    smaller_fall = min(_relative_fall(losses), _relative_fall(scores))
+    if len(losses) >= _EVALUATIONS_FOR_ANY_FALL:
+        return smaller_fall > 0
+    noise = Noise(scores)
+    return smaller_fall > _CLEAR_FALL and scores[0] - scores[-1] > noise.bound() * noise.deviation * sqrt(2)
+
+
+def _relative_fall(values: list[float]) -> float:
+    """How far the last value lies below the first, as a share of the first's size."""
+    if values[0] > 0:
+        return 1 - values[-1] / values[0]
+    if values[0] < 0:
+        return values[-1] / values[0] - 1
+    return 0.0
 
 
 def wrong_best(log: Log) -> Iterator[Incident]:
-    """A file does not name the metric, but its best value is one of that metric's."""
+    """Finds a `best_metric` that is its metric's worst value. A file does not name the metric, but has its values."""
     if log.best_metric is None:
         return
-    series = {key: [value for _, value in finite_series(log, key)] for key in filter(is_measure, log.keys("eval_.*"))}
-    named = {key: values for key, values in series.items() if log.best_metric in values}
-    worst = [
-        key
-        for key, values in named.items()
-        if direction(key)
-        and 0 <= min(values) < max(values)
-        and log.best_metric == (min, max)[direction(key) < 0](values)
-    ]
-    if worst and len(worst) == len(named):
-        yield messages.best_metric_backwards(worst[0], direction(worst[0]) < 0)
+    values = {key: [value for _, value in log.finite_series(key)] for key in evaluation_measures(log)}
+    candidates = [key for key in values if log.best_metric in values[key]]
+    if candidates and all(_is_worst(log.best_metric, key, values[key]) for key in candidates):
+        yield messages.best_metric_backwards(candidates[0], greater_is_better=direction(candidates[0]) < 0)
+
+
+def _is_worst(value: float, metric: str, values: list[float]) -> bool:
+    """Whether the name says that this is the worst of the `values`. Negative ones may have been negated on purpose."""
+    if not direction(metric) or not 0 <= min(values) < max(values):
+        return False
+    if direction(metric) > 0:
+        return value == min(values)
+    return value == max(values)

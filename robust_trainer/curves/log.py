@@ -1,8 +1,6 @@
-"""A run's `log_history` as numbers by step, whether it comes from a live trainer or from a file of any age.
+"""What the rules read: a run's `log_history` as numbers by step, and the facts that a log does not hold.
 
-Values that come back from a saved state.
-
-What the rules know about a run besides its log. A live run knows more than a file tells.
+The history may come from a live trainer or from a file of any age, so every value is parsed with care.
 """
 
 from __future__ import annotations
@@ -10,10 +8,14 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import inf, isfinite, nan
 from typing import Any, NamedTuple
 
 Row = dict[str, float]
+Series = list[tuple[int, float]]  # steps, each with its value
+
+COUNT_LIMIT = 2**63  # no step or count reaches it
 
 _SYNONYMS = {
     "lr": "learning_rate",
@@ -22,7 +24,7 @@ _SYNONYMS = {
     "train/grad_norm": "grad_norm",
     "completion_length": "completions/mean_length",
 }
-_KEYS = re.compile(
+_KNOWN_METRICS = re.compile(
     r"loss|grad_norm|learning_rate|train_loss|skipped_steps|(.*_)?frac_non_finite_(loss|grad|reward)|eval_.*"
     r"|reward|reward_std|frac_reward_zero_std|kl|entropy|rewards/.*|logps/chosen|sampling/.*/mean"
     r"|completions/(clipped_ratio|max_length|mean_length)"
@@ -39,8 +41,13 @@ class Log:
     best_metric: float | None = None
     best_checkpoint: str | None = None
 
-    def series(self, key: str) -> list[tuple[int, float]]:
+    def series(self, key: str) -> Series:
+        """The values of one metric."""
         return [(step, row[key]) for step, row in self.rows.items() if key in row]
+
+    def finite_series(self, key: str) -> Series:
+        """The finite values of one metric."""
+        return [(step, value) for step, value in self.series(key) if isfinite(value)]
 
     def keys(self, pattern: str) -> list[str]:
         """The names of the metrics that match."""
@@ -54,9 +61,11 @@ class Log:
 
     @property
     def last_step(self) -> int:
+        """The furthest step that the run is known to have reached."""
         return max(self.global_step or 0, next(reversed(self.rows), 0))
 
     def is_rl(self) -> bool:
+        """Whether the run learns from rewards, as GRPO and RLOO do."""
         return any(
             "reward" in row or "reward_std" in row or "frac_reward_zero_std" in row for row in self.rows.values()
         )
@@ -67,85 +76,30 @@ class Log:
         return "frac_non_finite_grad" in last or "frac_non_finite_loss" in last or "skipped_steps" in last
 
     def without_counted_faults(self) -> Log:
-        """Without the training values of windows in which the guard met non-finite ones, and so may have stood in."""
+        """A copy without the training values of windows in which the guard met non-finite ones.
 
+        The guard may have logged substitutes there.
+        """
         never_a_loss = all(row.get("frac_non_finite_loss") == 1 for _, row in self.training())
 
         def kept(row: Row) -> Row:
             if never_a_loss and not row.get("frac_non_finite_grad"):  # stock's log would say the same
                 return row
-            counted = row.get("frac_non_finite_loss") or row.get("frac_non_finite_grad")
-            return {key: value for key, value in row.items() if key.startswith("eval_")} if counted else row
+            if row.get("frac_non_finite_loss") or row.get("frac_non_finite_grad"):
+                return {key: value for key, value in row.items() if key.startswith("eval_")}
+            return row
 
         return replace(self, rows={step: kept(row) for step, row in self.rows.items()})
 
     def continues(self, earlier: Log) -> bool:
         """Whether this is the same run as `earlier`, at the same step or later."""
-        losses = earlier.series("loss")
-        return self.last_step >= earlier.last_step and repr(self.series("loss")[: len(losses)]) == repr(losses)
-
-
-def number(value: object) -> float | None:
-    """`value` as a float, if it is a number or spells one."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        return None
-    try:
-        return float(value)
-    except ValueError:
-        return None
-    except OverflowError:
-        return inf
-
-
-def count(value: object) -> int | None:
-    """`value` as a step or a count, if it can be one."""
-    found = number(value)
-    return int(found) if found is not None and 0 <= found < 2**63 else None
-
-
-def rows_by_step(history: list[Any], logging_steps: int, global_step: int | None) -> dict[int, Row]:
-    """Entries of one step are merged. Where a resumed run logged a step again, its values win."""
-    rows: dict[int, Row] = {}
-    names: dict[str, str] = {}
-    step, went_back = 0, False
-    for entry in history:
-        if not isinstance(entry, dict):
-            continue
-        row = {}
-        for key, value in entry.items():
-            if (name := names.get(key)) is None:
-                name = names[key] = _SYNONYMS.get(key) or (key if _KEYS.fullmatch(str(key)) else "")
-            if not name:
-                continue
-            if type(value) is float or (value := number(value)) is not None:
-                row[name] = value
-            elif name.startswith("rewards/") and entry[key] is None:  # the function applied to no completion
-                row[name] = nan
-            elif name == "loss" and isinstance(text := entry[key], str) and re.search(r"\d", text):
-                raise ValueError(f"the loss {text[:40]!r}, which is no number")
-        stated = entry.get("step", entry.get("global_step"))
-        if type(stated) is not int or not 0 <= stated < 2**63:
-            stated = count(stated)
-        previous, step = step, step + logging_steps * ("loss" in row) if stated is None else stated
-        went_back |= step < previous
-        if step in rows:
-            rows[step].update(row)
-        elif row:
-            rows[step] = row
-    if not went_back:
-        return rows
-    return {step: rows[step] for step in sorted(rows) if not global_step or step <= global_step}
-
-
-def finite(value: Any) -> Any:
-    """`value` itself. Raises `ValueError` unless it is a finite number."""
-    if not isinstance(value, int | float) or not isfinite(value):
-        raise ValueError(f"{value!r:.40} stands where a finite number belongs")
-    return value
+        earlier_losses = earlier.series("loss")
+        own_losses = self.series("loss")[: len(earlier_losses)]
+        return self.last_step >= earlier.last_step and repr(own_losses) == repr(earlier_losses)  # NaN equals NaN here
 
 
 class Facts(NamedTuple):
-    """The defaults are for a log that has been read from a file.
+    """What the rules know about a run besides its log. The defaults are for a file, which tells less than a live run.
 
     Attributes:
         keeps_best: The best checkpoint is the one that is kept.
@@ -164,3 +118,97 @@ class Facts(NamedTuple):
     logs_true_norm: bool = True
     weightless: Collection[str] = ()
     masks_truncated: bool = False
+
+    @property
+    def has_blown_up(self) -> bool:
+        """Whether a divergence or non-finite weights have been reported, which explains any loss that rose."""
+        return "diverged" in self.said or "non_finite_weights" in self.said
+
+
+def rows_by_step(history: list[Any], logging_steps: int, global_step: int | None) -> dict[int, Row]:
+    """Parses a `log_history`. Entries of one step are merged. Where a resumed run logged a step again, its values win.
+
+    Raises `ValueError` for a loss that has digits and yet is no number.
+    """
+    rows: dict[int, Row] = {}
+    previous = 0
+    went_back = False
+    for entry in history:
+        if not isinstance(entry, dict):
+            continue
+        row = _row_of(entry)
+        step = _step_of(entry)
+        if step is None:
+            step = previous
+            if "loss" in row:
+                step += logging_steps
+        went_back |= step < previous
+        previous = step
+        if step in rows:
+            rows[step].update(row)
+        elif row:
+            rows[step] = row
+    if not went_back:
+        return rows
+    return {step: rows[step] for step in sorted(rows) if not global_step or step <= global_step}
+
+
+def _row_of(entry: dict[Any, Any]) -> Row:
+    row = {}
+    for key, logged in entry.items():
+        name = _metric_name(key)
+        if name is None:
+            continue
+        value = number(logged)
+        if value is not None:
+            row[name] = value
+        elif name.startswith("rewards/") and logged is None:  # the function applied to no completion
+            row[name] = nan
+        elif name == "loss" and isinstance(logged, str) and re.search(r"\d", logged):
+            raise ValueError(f"the loss {logged[:40]!r}, which is no number")
+    return row
+
+
+@lru_cache(maxsize=4096)  # a log repeats the same few keys in every row
+def _metric_name(key: Any) -> str | None:
+    """The name by which the rules know a logged key; `None` if they do not read it."""
+    name = str(key)
+    if name in _SYNONYMS:
+        return _SYNONYMS[name]
+    return name if _KNOWN_METRICS.fullmatch(name) else None
+
+
+def _step_of(entry: dict[Any, Any]) -> int | None:
+    stated = entry.get("step", entry.get("global_step"))
+    if type(stated) is int and 0 <= stated < COUNT_LIMIT:
+        return stated
+    return count(stated)
+
+
+def number(value: object) -> float | None:
+    """`value` as a float, if it is a number or spells one."""
+    if type(value) is float:  # nearly every value of a long log
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    try:
+        return float(value)
+    except ValueError:
+        return None
+    except OverflowError:
+        return inf
+
+
+def count(value: object) -> int | None:
+    """`value` as a step or a count, if it can be one."""
+    parsed = number(value)
+    if parsed is not None and 0 <= parsed < COUNT_LIMIT:
+        return int(parsed)
+    return None
+
+
+def require_finite(value: Any) -> Any:
+    """Returns a value from a saved state. Raises `ValueError` unless it is a finite number."""
+    if not isinstance(value, int | float) or not isfinite(value):
+        raise ValueError(f"{value!r:.40} stands where a finite number belongs")
+    return value

@@ -11,9 +11,9 @@ from math import expm1, hypot, log, sqrt
 SURE = 3.5  # standard errors, for one look at a series whose noise is well known
 RARE = 2e-4  # the chance of going that far, for a rule that can count its odds exactly
 _FEWEST_TO_TRIM = 5  # gaps
-_FEWEST_BLOCKS = 7
+_FEWEST_BLOCKS = 7  # for the noise of a block's mean to be measured
 _LEAST_INDEPENDENT = 1 / 3  # of the values
-_PRIOR_DEGREES = 2
+_PRIOR_DEGREES = 2  # of freedom, which keep the bound finite for a series of very few values
 
 
 def chance_bound(values: float, looks: float = 1, sure: float = SURE) -> float:
@@ -34,7 +34,8 @@ class Noise:
     @cached_property
     def deviation(self) -> float:
         """The standard deviation of one value around the trend."""
-        return max(self._of_blocks(1), self._resolution() / sqrt(12))
+        rounding = self._resolution() / sqrt(12)  # the deviation of a uniform error
+        return max(self._of_blocks(1), rounding)
 
     def error(self, count: float) -> float:
         """The standard error of a mean over `count` neighbouring values.
@@ -80,4 +81,6 @@ class Noise:
     def _resolution(self) -> float:
         """The step between the values of a series that takes only a few. Such values often repeat by chance."""
         gaps = {abs(after - before) for before, after in pairwise(self._values)}
-        return min(gaps - {0}, default=0.0) if 0 in gaps else 0.0
+        if 0 not in gaps:
+            return 0.0
+        return min(gaps - {0}, default=0.0)

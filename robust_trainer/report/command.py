@@ -1,4 +1,4 @@
-"""`robust-trainer report`."""
+"""The command `robust-trainer report`: its arguments, its output and its exit code."""
 
 import argparse
 import os
@@ -6,15 +6,20 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..incidents import INCIDENTS_FILE, printable
-from ..runtime.files import LOG_FILE, STATUS_FILE
+from ..incidents import printable
+from ..runtime.files import replacing
 from ..upstream.transformers.layout import TRAINER_STATE
 from . import runs, text
 from .diagnosis import Diagnosis, diagnose
-from .files import UnusableInput
+from .files import RECORD_FILES, UnusableInput
+
+_HEALTHY = 0
+_UNHEALTHY = 1
+_UNUSABLE_INPUT = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's arguments."""
     parser.description = (
         "Give a verdict on a run, guarded or stock, with its findings and the checkpoint to resume from. "
         "Exits 0 for a healthy run, 1 for a warning, an error or a run that died, and 2 for unusable input."
@@ -37,27 +42,43 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         name = error.filename or args.path
         return _refuse(f"cannot use {name}: {error.strerror}. Check the path and its permissions.")
-    report = text.json_report(diagnosis) if args.json else text.terminal(diagnosis)
+    _print(text.json_report(diagnosis) if args.json else text.terminal(diagnosis))
+    return _HEALTHY if diagnosis.verdict == "healthy" else _UNHEALTHY
+
+
+def _print(report: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(report.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:  # `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0 if diagnosis.verdict == "healthy" else 1
 
 
 def _write_page(diagnosis: Diagnosis, target: Path) -> None:
     if missing := [name for name in ("matplotlib", "jinja2") if find_spec(name) is None]:
         raise UnusableInput(f"--html needs {' and '.join(missing)}. Run: pip install 'robust-trainer[report]'")
     is_source = diagnosis.run.source is not None and target.resolve() == diagnosis.run.source.resolve()
-    if is_source or target.name in (TRAINER_STATE, INCIDENTS_FILE, STATUS_FILE, LOG_FILE):
+    if is_source or target.name in RECORD_FILES:
         raise UnusableInput(f"--html would overwrite {target}, a record of the run. Give a name such as report.html.")
-    from . import page
+    from . import page  # not at the top: it needs the two libraries
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(page.render(diagnosis), encoding="utf-8")
+    _write_in_one_move(target, page.render(diagnosis))
+
+
+def _write_in_one_move(target: Path, html: str) -> None:
+    """Writes the page so that a reader sees the old one or the new one. A link stays a link."""
+    if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
+        target.write_text(html, encoding="utf-8")
+        return
+    try:
+        with replacing(target.resolve()) as draft:
+            draft.write_text(html, encoding="utf-8")
+    except OSError as error:
+        error.filename = str(target)  # the user knows nothing of the draft
+        raise
 
 
 def _refuse(reason: str) -> int:
     print(f"robust-trainer report: {printable(reason)}", file=sys.stderr)
-    return 2
+    return _UNUSABLE_INPUT

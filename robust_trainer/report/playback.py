@@ -3,39 +3,55 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
-from math import isfinite
 from statistics import median
 
 from ..curves.curve import Curve, curve_of
 from ..curves.divergence import ORDINARY_RL_NORM, Detector
-from ..curves.log import Log, count, number
+from ..curves.log import Log, Row, Series, count, number
 from ..curves.noise import RARE
-from ..curves.rewards import is_improving, signal_share, waste
+from ..curves.rewards import is_improving, signal_share, wasted_shares
 from ..curves.rollouts import Rollout, RolloutHealth
 from ..incidents import Incident
 
-# A log has shares but no counts, so every step is taken for a small rollout.
-_GROUPS, _COMPLETIONS = 2, 8
-_LEVEL_STEPS, _LEVEL_ROWS = 24, 3
+# A level is the median over so many steps, and at least so many rows.
+_LEVEL_STEPS = 24
+_LEVEL_ROWS = 3
 _RECOVERED = {"loss": 0.1, "reward": 0.1, "grad_norm": 2}  # by this multiple of its old level, it may still be worse
-_ENDING, _MOST = 0.1, 0.5
+
+# A log has shares but no counts, so every step is taken for a small rollout.
+_GROUPS = 2
+_COMPLETIONS = 8
+
+_ENDING = 0.1  # of the steps
+_MAJORITY = 0.5
 _BAD_THROUGHOUT = 0.8  # a share of bad cases at which the rest of a run is no better than its episodes
 _TINY = 1e-12
+
+
+def onset_of(incident: Incident) -> int:
+    """The step at which the incident's trouble began; its own step where it names no other."""
+    return count(incident.details.get("onset")) or incident.step
 
 
 class Levels:
     """The local level of a log's loss, gradient norm and reward."""
 
-    def __init__(self, log: Log, rl: bool) -> None:
-        self._log, self._rl = log, rl
-        self._series: dict[str, list[tuple[int, float]]] = {}
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._quality = "reward" if log.is_rl() else "loss"
+        self._series: dict[str, Series] = {}
 
-    def recovered(self, diverged: Incident, step: int) -> bool:
+    def has_recovered(self, diverged: Incident, step: int) -> bool:
         """Whether by `step` the run was as good again as before it `diverged`."""
-        onset, verdicts = count(diverged.details.get("onset")) or diverged.step, []
-        for key in ("reward" if self._rl else "loss", *["grad_norm"] * (diverged.details.get("signal") != "loss")):
-            before, after = self._level(key, 0, onset - 1), self._level(key, diverged.step + 1, step)
-            if key == diverged.details.get("signal"):  # the log's last rows may be steps that a rollback gave up
+        signal = diverged.details.get("signal")
+        keys = [self._quality]
+        if signal != "loss":
+            keys.append("grad_norm")
+        verdicts = []
+        for key in keys:
+            before = self._level(key, 0, onset_of(diverged) - 1)
+            after = self._level(key, diverged.step + 1, step)
+            if key == signal:  # the log's last rows may be steps that a rollback gave up
                 before = number(diverged.details.get("usual")) or before
             if before is None:
                 continue
@@ -48,66 +64,104 @@ class Levels:
     def _level(self, key: str, first: int, last: int) -> float | None:
         """The median over the end of the steps from `first` to `last`."""
         if key not in self._series:
-            usable = ((at, value) for at, value in self._log.series(key) if isfinite(value))
-            self._series[key] = [(at, value) for at, value in usable if value or key == "reward"]
+            self._series[key] = [(at, value) for at, value in self._log.finite_series(key) if value or key == "reward"]
         points = self._series[key]
-        earliest, stop = bisect_left(points, (first,)), bisect_right(points, last, key=lambda point: point[0])
-        start = max(earliest, min(stop - _LEVEL_ROWS, bisect_left(points, (last + 1 - _LEVEL_STEPS,))))
-        return median(value for _, value in points[start:stop]) if start < stop else None
+        stop = bisect_right(points, last, key=lambda point: point[0])
+        start = min(stop - _LEVEL_ROWS, bisect_left(points, (last + 1 - _LEVEL_STEPS,)))
+        start = max(start, bisect_left(points, (first,)))
+        if start >= stop:
+            return None
+        return median(value for _, value in points[start:stop])
 
 
-def divergence(log: Log, rl: bool) -> Iterator[Incident]:
-    rows, detector, levels = log.training(), Detector(judge_loss=not rl), Levels(log, rl)
-    steps, incidents = [step for step, _ in rows], []
+def divergences(log: Log, is_rl: bool) -> Iterator[Incident]:
+    """The spikes and divergences in a log. A divergence from which the run recovered is a note."""
+    rows = log.training()
+    steps = [step for step, _ in rows]
+    levels = Levels(log)
+    for incident in _detected(rows, is_rl):
+        if not incident.is_a("diverged"):
+            yield incident
+            continue
+        rows_before = bisect_left(steps, incident.details["onset"])
+        last_good = steps[rows_before - 1] if rows_before else 0
+        diverged = replace(incident, details=incident.details | {"last_good": last_good})
+        if levels.has_recovered(diverged, steps[-1]):
+            diverged = _as_recovered(diverged)
+        yield diverged
+
+
+def _detected(rows: list[tuple[int, Row]], is_rl: bool) -> Iterator[Incident]:
+    detector = Detector(judge_loss=not is_rl)
     has_signal = True
     for step, row in rows:
         norm = row.get("grad_norm")
         if (share := signal_share(row)) is not None:  # a rollout that serves several steps is logged with the first
             has_signal = share > 0
-        if rl and norm and norm <= ORDINARY_RL_NORM and not has_signal:
+        if is_rl and norm and norm <= ORDINARY_RL_NORM and not has_signal:
             norm = None  # the KL term alone, which is no measure for the steps that have reward signal
-        if found := detector.observe(step, norm, row.get("loss")):
-            incidents.append(found)
-    for found in filter(None, (*incidents, detector.cut_short())):
-        if not found.is_a("diverged"):
-            yield found
-            continue
-        row_before = bisect_left(steps, found.details["onset"]) - 1
-        found = replace(found, details=found.details | {"last_good": steps[row_before] if row_before >= 0 else 0})
-        yield _over(found) if levels.recovered(found, steps[-1]) else found
+        if incident := detector.observe(step, norm, row.get("loss")):
+            yield incident
+    if incident := detector.cut_short():
+        yield incident
 
 
-def blow_up(log: Log, rl: bool, before: int) -> int | None:
-    """The step of the spike from which the run had not come back by the step `before`."""
-    detector = Detector(judge_loss=not rl)
+def blow_up(log: Log, is_rl: bool, until: int) -> int | None:
+    """The step of the spike from which the run had not come back by the step `until`."""
+    detector = Detector(judge_loss=not is_rl)
     for step, row in log.training():
-        if step <= before:
+        if step <= until:
             detector.observe(step, row.get("grad_norm"), row.get("loss"))
     return detector.blow_up()
 
 
-def rollouts(log: Log) -> Iterator[Incident]:
-    cut = [row for row in log.rows.values() if row.get("completions/clipped_ratio", 0) > 0]
-    health = RolloutHealth(count(cut[-1].get("completions/max_length")) if cut else None)
-    found, previous = [], None
+def rollout_episodes(log: Log) -> Iterator[Incident]:
+    """The episodes without reward signal or with truncated completions, each as it ended."""
+    health = RolloutHealth(_completion_limit(log))
+    episodes = []
+    previous = 0
     for step, row in log.training():
-        share, clipped = signal_share(row), row.get("completions/clipped_ratio")
-        if share is None and clipped is None:
+        if signal_share(row) is None and "completions/clipped_ratio" not in row:
             continue
-        steps, previous = max(1, step - (previous or 0)), step
-        groups, completions = (0 if share is None else _GROUPS * steps), _COMPLETIONS * steps
-        truncated = clipped * completions if clipped is not None and 0 <= clipped <= 1 else None
-        found += health.observe(step, Rollout(groups, (share or 0) * groups, completions, truncated), rollouts=steps)
-    last = {incident.code: incident for incident in found}
-    for episode in found:
-        lasts = last[episode.code] is episode and health.lasts(episode)
-        if _stands_out(log, episode, until=log.last_step if lasts else episode.step):
-            yield episode if lasts else _as_it_ended(log, episode)
-    yield from health.finish(previous or 0)
+        steps = max(1, step - previous)
+        previous = step
+        episodes += health.observe(step, _assumed_rollout(row, steps), rollouts=steps)
+    latest = {episode.code: episode for episode in episodes}
+    for episode in episodes:
+        if latest[episode.code] is episode and health.lasts(episode):
+            if _stands_out(log, episode, until=log.last_step):
+                yield episode
+        elif _stands_out(log, episode, until=episode.step):
+            yield _as_it_ended(log, episode)
+    yield from health.finish(previous)
+
+
+def _completion_limit(log: Log) -> int | None:
+    """`max_completion_length`, which shows as the longest completion of a row that had truncated ones."""
+    for row in reversed(log.rows.values()):
+        if row.get("completions/clipped_ratio", 0) > 0:
+            return count(row.get("completions/max_length"))
+    return None
+
+
+def _assumed_rollout(row: Row, steps: int) -> Rollout:
+    """The counts that a row's shares stand for, over the steps that it covers."""
+    share = signal_share(row)
+    groups = 0 if share is None else _GROUPS * steps
+    completions = _COMPLETIONS * steps
+    clipped = row.get("completions/clipped_ratio")
+    truncated = None
+    if clipped is not None and 0 <= clipped <= 1:
+        truncated = clipped * completions
+    return Rollout(
+        groups=groups, groups_with_signal=(share or 0) * groups, completions=completions, truncated=truncated
+    )
 
 
 def _bad_shares(log: Log, episode: Incident) -> Curve:
-    return waste(log) if episode.is_a("no_reward_signal") else curve_of(log, "completions/clipped_ratio")
+    if episode.is_a("no_reward_signal"):
+        return wasted_shares(log)
+    return curve_of(log, "completions/clipped_ratio")
 
 
 def _stands_out(log: Log, episode: Incident, until: int) -> bool:
@@ -118,29 +172,30 @@ def _stands_out(log: Log, episode: Incident, until: int) -> bool:
     shares = _bad_shares(log, episode)
     onset = episode.details["onset"]
     during = shares.between(onset, until)
-    rest = Curve([each for each in shares.points if not onset <= each.step <= until], shares.noise)
+    rest = Curve([point for point in shares.points if not onset <= point.step <= until], shares.noise)
     if not during or len(rest) < _LEVEL_ROWS or rest.mean - rest.margin() > _BAD_THROUGHOUT:
         return True
     looks = shares.steps / during.steps
     chance = min(abs(rest.mean), 1)
-    error = Curve(rest.points).noise.error(len(during))
+    error = rest.alone().noise.error(len(during))
     draws = chance * (1 - chance) / max(error**2, _TINY)  # as many as would make a share as noisy as this one is
     return looks * chance ** max(draws, len(during)) < RARE or during.exceeds(rest, looks=looks)
 
 
 def _as_it_ended(log: Log, episode: Incident) -> Incident:
-    """An episode is over once the bad cases are the minority, or the reward has risen in spite of them."""
-    is_silence = episode.is_a("no_reward_signal")
+    """Adds the run's end to an episode. It is over once bad cases are the minority, or the reward has risen anyway."""
     share = _bad_shares(log, episode).last(_ENDING).mean
-    if share <= _MOST:
-        return _over(episode)
+    if share <= _MAJORITY:
+        return _as_recovered(episode)
     observation, _, remedy = episode.message.partition("\n")
-    rose = is_silence and is_improving(log)
-    ending = f"At the end, {share:.0%} of them {'had no signal' if is_silence else 'were still cut off'}"
-    message = f"{observation}\n{ending}{', but the reward had risen.' if rose else f'. {remedy}'}"
-    return replace(episode, severity="info" if rose else episode.severity, message=message)
+    seen = f"{observation}\nAt the end, {share:.0%} of them"
+    if not episode.is_a("no_reward_signal"):
+        return replace(episode, message=f"{seen} were still cut off. {remedy}")
+    if is_improving(log):
+        return replace(episode, severity="info", message=f"{seen} had no signal, but the reward had risen.")
+    return replace(episode, message=f"{seen} had no signal. {remedy}")
 
 
-def _over(incident: Incident) -> Incident:
+def _as_recovered(incident: Incident) -> Incident:
     observation = incident.message.partition("\n")[0]
     return replace(incident, severity="info", message=f"{observation}\nThe run recovered by itself.")

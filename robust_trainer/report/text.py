@@ -1,21 +1,27 @@
-"""A diagnosis in words and as JSON. Whatever came from a file passes through `printable` before it is shown."""
+"""A diagnosis in words and as JSON. Whatever came from a file passes through `printable` before it is shown.
+
+The terminal and the HTML page are put together from the same parts.
+"""
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 from ..curves.log import Log
 from ..curves.progress import Change
-from ..curves.rewards import waste
+from ..curves.rewards import wasted_shares
 from ..incidents import manual_entry, printable
 from .diagnosis import Diagnosis, Finding
 
 _FORMAT = 1
-_STEPS_SHOWN, _CHECKPOINTS_SHOWN, _TRACEBACK_SHOWN = 8, 3, 8
+_STEPS_SHOWN = 8
+_CHECKPOINTS_SHOWN = 3
+_TRACEBACK_LINES_SHOWN = 8
 
 
 def headline(diagnosis: Diagnosis) -> str:
     """What the verdict rests on."""
-    codes = dict.fromkeys(each.first.code for each in diagnosis.findings if each.first.severity != "info")
+    codes = dict.fromkeys(found.first.code for found in diagnosis.findings if found.first.severity != "info")
     if codes:
         return printable(", ".join(codes))
     if diagnosis.learned:
@@ -25,34 +31,46 @@ def headline(diagnosis: Diagnosis) -> str:
 
 def achieved(diagnosis: Diagnosis) -> list[str]:
     """Each measure from start to end, the compute that RL wasted, and the best checkpoint."""
-    log, out = diagnosis.run.log, []
-    for each in diagnosis.changes:
-        best = f" (best {each.best:.4g} at step {each.best_step:,})" if each.best not in (None, each.end) else ""
-        out.append(_change(each) + best)
+    log = diagnosis.run.log
+    out = []
+    for change in diagnosis.changes:
+        line = _change(change)
+        if change.best not in (None, change.end):
+            line += f" (best {change.best:.4g} at step {change.best_step:,})"
+        out.append(line)
     if (share := _wasted_share(log)) is not None:
         out.append(f"{share:.0%} of the compute went to groups with equal rewards, which teach nothing")
     if log.best_checkpoint:
-        score = "" if log.best_metric is None else f", at {log.best_metric:.4g}"
-        out.append(printable(f"best checkpoint: {log.best_checkpoint}{score}"))
+        line = f"best checkpoint: {log.best_checkpoint}"
+        if log.best_metric is not None:
+            line += f", at {log.best_metric:.4g}"
+        out.append(printable(line))
     return out
 
 
 def _change(change: Change) -> str:
-    start = "" if change.improved is None else f"{change.start:.4g} -> "
-    return f"{printable(change.metric)} {start}{change.end:.4g}"
+    if change.improved is None:
+        return f"{printable(change.metric)} {change.end:.4g}"
+    return f"{printable(change.metric)} {change.start:.4g} -> {change.end:.4g}"
 
 
 def _wasted_share(log: Log) -> float | None:
-    return waste(log).mean if log.keys("frac_reward_zero_std") and waste(log) else None
+    if log.keys("frac_reward_zero_std") and (shares := wasted_shares(log)):
+        return shares.mean
+    return None
 
 
 def rows_to_inspect(diagnosis: Diagnosis) -> list[str]:
-    """The guilty rows as Python, and how to use them."""
+    """The rows that the incidents name, as Python, and how to use them."""
+    if not diagnosis.dataset_rows:
+        return []
     out = []
-    for each in diagnosis.guilty:
-        partial = "" if each.is_complete else "; the record holds only some of them"
-        out += [printable(f"# {each.code}, in {each.dataset}{partial}"), f"rows = {each.rows}"]
-    return out and [
+    for named in diagnosis.dataset_rows:
+        comment = f"# {named.code}, in {named.dataset}"
+        if not named.is_complete:
+            comment += "; the record holds only some of them"
+        out += [printable(comment), f"rows = {named.rows}"]
+    return [
         *out,
         "dataset.select(rows)  # to read them",
         "dataset.filter(lambda _, i, rows=set(rows): i not in rows, with_indices=True)  # to leave them out",
@@ -60,84 +78,119 @@ def rows_to_inspect(diagnosis: Diagnosis) -> list[str]:
 
 
 def extent(diagnosis: Diagnosis) -> str:
-    planned, step = diagnosis.run.log.max_steps, diagnosis.last_step
-    of = f" of {planned:,}" if planned and planned >= step else ""
-    status = "" if diagnosis.status == "unknown" else f", {diagnosis.status}"
-    return f"{'guarded' if diagnosis.guarded else 'stock'} run, seen up to step {step:,}{of}{status}"
+    """What kind of run it is, how far it came and how it ended."""
+    kind = "guarded" if diagnosis.guarded else "stock"
+    line = f"{kind} run, seen up to step {diagnosis.last_step:,}"
+    planned = diagnosis.run.log.max_steps
+    if planned and planned >= diagnosis.last_step:
+        line += f" of {planned:,}"
+    if diagnosis.status != "unknown":
+        line += f", {diagnosis.status}"
+    return line
 
 
 def when(found: Finding) -> str:
+    """How often a finding occurred, and at which steps."""
     if found.count == 1:
         return f"step {found.steps[0]}"
-    steps = ", ".join(map(str, found.steps[:_STEPS_SHOWN])) + ", ..." * (len(found.steps) > _STEPS_SHOWN)
-    return f"{found.count:,} times, step{'s' * (len(found.steps) > 1)} {steps}"
+    steps = ", ".join(map(str, found.steps[:_STEPS_SHOWN]))
+    if len(found.steps) > _STEPS_SHOWN:
+        steps += ", ..."
+    noun = "steps" if len(found.steps) > 1 else "step"
+    return f"{found.count:,} times, {noun} {steps}"
 
 
 def lines(message: str) -> list[str]:
+    """The printable lines of a message."""
     return [printable(line) for line in message.split("\n")]
 
 
 def explanation(found: Finding) -> list[str]:
+    """A finding's message, and the way to the manual."""
     return lines(found.first.message) + manual_entry(found.first.code)
 
 
 def resuming(diagnosis: Diagnosis) -> list[str]:
     """The checkpoint to resume from, then the reasons against newer ones."""
-    missing = "no usable checkpoint" if diagnosis.passed_over else "no checkpoint was found"
-    passed = [f"Not {path.name}: {reason}." for path, reason in diagnosis.passed_over]
-    if len(passed) > _CHECKPOINTS_SHOWN:
-        passed[1:-1] = [f"Nor the {len(passed) - 2} checkpoints between these two."]
-    return [printable(line) for line in (f"Resume from: {diagnosis.resume_from or missing}", *passed)]
+    if diagnosis.resume_from:
+        choice = str(diagnosis.resume_from)
+    elif diagnosis.passed_over:
+        choice = "no usable checkpoint"
+    else:
+        choice = "no checkpoint was found"
+    reasons = [f"Not {path.name}: {reason}." for path, reason in diagnosis.passed_over]
+    if len(reasons) > _CHECKPOINTS_SHOWN:
+        reasons[1:-1] = [f"Nor the {len(reasons) - 2} checkpoints between these two."]
+    return [printable(line) for line in (f"Resume from: {choice}", *reasons)]
 
 
 def notes(diagnosis: Diagnosis) -> list[str]:
+    """What limits the report, such as files that were left out."""
     run = diagnosis.run
-    if run.incidents or run.log.training() or diagnosis.verdict != "healthy":
-        return [printable(note) for note in run.notes]
-    return [
-        *map(printable, run.notes),
-        "No training step was logged, so there is little to judge. Lower logging_steps.",
-    ]
+    out = [printable(note) for note in run.notes]
+    if diagnosis.verdict == "healthy" and not run.incidents and not run.log.training():
+        out.append("No training step was logged, so there is little to judge. Lower logging_steps.")
+    return out
 
 
 def terminal(diagnosis: Diagnosis) -> str:
+    """The whole report, as plain text."""
     out = [
         f"{diagnosis.verdict.upper()}: {headline(diagnosis)}",
         f"{printable(str(diagnosis.run.path))}: {extent(diagnosis)}",
     ]
     for found in diagnosis.findings:
-        out += ["", f"{found.first.severity} [{printable(found.first.code)}] {when(found)}"]
-        out += [f"  {line}" for line in explanation(found)]
-        if found.first.severity != "info" and isinstance(trace := found.first.details.get("traceback"), str):
-            out += ["  Its traceback ends:", *(f"  {line}" for line in lines(trace.rstrip())[-_TRACEBACK_SHOWN:])]
-    for title, part in (("Achieved", achieved(diagnosis)), ("Rows to inspect", rows_to_inspect(diagnosis))):
-        out += ["", title, *(f"  {line}" for line in part)] if part else []
+        title = f"{found.first.severity} [{printable(found.first.code)}] {when(found)}"
+        out += _section(title, explanation(found) + _end_of_traceback(found))
+    if measures := achieved(diagnosis):
+        out += _section("Achieved", measures)
+    if rows := rows_to_inspect(diagnosis):
+        out += _section("Rows to inspect", rows)
     for summary in diagnosis.data_summary:
-        out += ["", "Data", *(f"  {line}" for line in lines(summary.message))]
+        out += _section("Data", lines(summary.message))
     choice, *reasons = resuming(diagnosis)
-    return "\n".join([*out, "", choice, *(f"  {reason}" for reason in reasons), *notes(diagnosis)])
+    out += _section(choice, reasons)
+    out += notes(diagnosis)
+    return "\n".join(out)
+
+
+def _section(title: str, body: list[str]) -> list[str]:
+    return ["", title, *(f"  {line}" for line in body)]
+
+
+def _end_of_traceback(found: Finding) -> list[str]:
+    traceback = found.first.details.get("traceback")
+    if found.first.severity == "info" or not isinstance(traceback, str):
+        return []
+    return ["Its traceback ends:", *lines(traceback.rstrip())[-_TRACEBACK_LINES_SHOWN:]]
 
 
 def json_report(diagnosis: Diagnosis) -> str:
+    """The whole report, as strict JSON."""
     run = diagnosis.run
+    findings = [asdict(found.first) | {"count": found.count, "steps": found.steps} for found in diagnosis.findings]
     report = {
         "format_version": _FORMAT,
         "verdict": diagnosis.verdict,
         "path": str(run.path),
-        "log": run.source and str(run.source),
+        "log": _optional_path(run.source),
         "guarded": diagnosis.guarded,
         "last_step": diagnosis.last_step,
         "max_steps": run.log.max_steps,
-        "findings": [asdict(each.first) | {"count": each.count, "steps": each.steps} for each in diagnosis.findings],
-        "data_summary": [asdict(each) for each in diagnosis.data_summary],
-        "resume_from": diagnosis.resume_from and str(diagnosis.resume_from),
+        "findings": findings,
+        "data_summary": [asdict(summary) for summary in diagnosis.data_summary],
+        "resume_from": _optional_path(diagnosis.resume_from),
         "passed_over": [{"checkpoint": str(path), "reason": reason} for path, reason in diagnosis.passed_over],
         "notes": notes(diagnosis),
         "learned": diagnosis.learned is not None,
-        "achieved": [each._asdict() for each in diagnosis.changes],
+        "achieved": [change._asdict() for change in diagnosis.changes],
         "best_checkpoint": run.log.best_checkpoint,
         "wasted_share": _wasted_share(run.log),
-        "dataset_rows": [each._asdict() for each in diagnosis.guilty],
+        "dataset_rows": [named._asdict() for named in diagnosis.dataset_rows],
         "status": diagnosis.status,
     }
     return json.dumps(report, indent=2, allow_nan=False)
+
+
+def _optional_path(path: Path | None) -> str | None:
+    return None if path is None else str(path)

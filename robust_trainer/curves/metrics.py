@@ -1,0 +1,62 @@
+"""What the name of a metric or of a reward function says about it: which way is better, and what it measures."""
+
+import re
+
+from .log import Log
+
+_LOWER_IS_BETTER = re.compile(
+    r"loss|nll|ppl|perplexity|bp[bc]|[wctep]er|wil|r?ms[l]?e|mae|s?mape|err|errors?|distance|ece|brier|fid|logloss"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"acc|accurac(y|ies)|f1|f1score|precision|recall|(sacre)?bleu\d*|rouge.*|meteor|chrf|auc|auroc|m?iou|dice|ndcg|mrr"
+    r"|em|exact|mcc|matthews|pearsonr?|spearmanr?|r2|reward"
+)
+_MAY_INVERT = re.compile(r"neg|negative|negated|inv|inverse|minus|1|reduction|gain|improvement|drop|gap|diff|std|var")
+_ORDER_OF_ONE = re.compile(r"(top|at|rouge|bleu|pass)[^a-z]*1")  # unlike the 1 of "1 - accuracy"
+_BOOKKEEPING = re.compile(r".*_(runtime|per_second|time|num_tokens|frac_non_finite_\w+)")
+_NO_TASK_METRIC = re.compile(r"loss|perplexity|ppl|nll|rewards/(?!acc)")
+_PENALTY = re.compile(r"penal|punish")
+_FORM = re.compile(r"format|length|(^|_)len($|_)|brev|concis|cosine|repet|(^|_)tags?($|_)|xml|style|structure")
+
+
+def direction(metric: str) -> int:
+    """1 if more is better, -1 if less is, and 0 if the name does not tell. Its last telling word decides."""
+    words = re.split(r"[^a-z0-9]+", _ORDER_OF_ONE.sub(r"\1", metric.lower()))
+    if any(_MAY_INVERT.fullmatch(word) for word in words):
+        return 0
+    for word in reversed(words):
+        if _HIGHER_IS_BETTER.fullmatch(word):
+            return 1
+        if _LOWER_IS_BETTER.fullmatch(word):
+            return -1
+    return 0
+
+
+def is_measure(key: str) -> bool:
+    """Whether this key of an evaluation says something about the model."""
+    return key != "epoch" and not _BOOKKEEPING.fullmatch(key)
+
+
+def evaluation_measures(log: Log) -> list[str]:
+    """The keys of all that the evaluations say about the model."""
+    return list(filter(is_measure, log.keys("eval_.*")))
+
+
+def evaluation_losses(log: Log) -> list[str]:
+    """The keys of the losses of all evaluation sets."""
+    return list(filter(is_measure, log.keys("eval_(.*_)?loss")))
+
+
+def task_metrics(log: Log) -> list[str]:
+    """The metrics other than losses of which the name says which way is better."""
+    return [key for key in evaluation_measures(log) if direction(key) and not _NO_TASK_METRIC.search(key)]
+
+
+def is_penalty(function: str) -> bool:
+    """Whether 0 is the best that this reward function can give."""
+    return bool(_PENALTY.search(function.lower()))
+
+
+def is_about_form(function: str) -> bool:
+    """Whether this reward function judges how an answer is written, and not whether it is right."""
+    return is_penalty(function) or bool(_FORM.search(function.lower()))
