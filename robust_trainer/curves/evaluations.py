@@ -127,7 +127,7 @@ def misscaled(log: Log, facts: Facts) -> Iterator[Incident]:
     Evaluation has no accumulation, so that is how a loss shows which is summed over the micro-batches.
     """
     evaluations = [(step, loss) for step, loss in log.finite_series("eval_loss") if loss > 0]
-    if len(evaluations) < _FEWEST_EVALUATIONS or log.is_rl() or "loss_misscaled" in facts.said:
+    if len(evaluations) < _FEWEST_EVALUATIONS or log.is_rl() or "loss_misscaled" in facts.warned_of:
         return
     ratios = _loss_ratios(log, evaluations)
     if len(ratios) < _FEWEST_EVALUATIONS:
@@ -137,7 +137,9 @@ def misscaled(log: Log, facts: Facts) -> Iterator[Incident]:
     near_factor = sum(isclose(ratio, factor, rel_tol=tolerance) for ratio in ratios)
     if factor < _LEAST_FACTOR or near_factor < max(_SHARE_NEAR_FACTOR * len(ratios), _FEWEST_EVALUATIONS):
         return
-    fits = facts.factors is None or any(isclose(possible, factor, rel_tol=tolerance) for possible in facts.factors)
+    fits = facts.batch_factors is None or any(
+        isclose(possible, factor, rel_tol=tolerance) for possible in facts.batch_factors
+    )
     yield messages.loss_is_multiple_of_evaluation(factor, len(ratios), evaluations[-1][0], fits_batching=fits)
 
 

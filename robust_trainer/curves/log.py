@@ -103,26 +103,26 @@ class Facts(NamedTuple):
 
     Attributes:
         keeps_best: The best checkpoint is the one that is kept.
-        said: The codes of the warnings and errors so far. A rule does not say again what one of them explains.
+        warned_of: The codes of the warnings and errors so far. A rule does not repeat what one of them explains.
         has_ended: No step will follow.
-        factors: By how much accumulation and ranks could multiply the loss; `None` if that is not known.
+        batch_factors: By how much accumulation and ranks could multiply the loss; `None` if that is not known.
         logs_true_norm: False where a gradient norm of 0 may be logged for a step that had gradients.
-        weightless: The reward functions whose weight is 0.
+        zero_weight_functions: The reward functions whose weight is 0.
         masks_truncated: Truncated completions are left out of the loss.
     """
 
     keeps_best: bool = False
-    said: Collection[str] = ()
+    warned_of: Collection[str] = ()
     has_ended: bool = True
-    factors: Collection[int] | None = None
+    batch_factors: Collection[int] | None = None
     logs_true_norm: bool = True
-    weightless: Collection[str] = ()
+    zero_weight_functions: Collection[str] = ()
     masks_truncated: bool = False
 
     @property
     def has_blown_up(self) -> bool:
         """Whether a divergence or non-finite weights have been reported, which explains any loss that rose."""
-        return "diverged" in self.said or "non_finite_weights" in self.said
+        return "diverged" in self.warned_of or "non_finite_weights" in self.warned_of
 
 
 def rows_by_step(history: list[Any], logging_steps: int, global_step: int | None) -> dict[int, Row]:

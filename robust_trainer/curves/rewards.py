@@ -73,7 +73,7 @@ def dead_functions(log: Log, facts: Facts) -> Iterator[Incident]:
     harmful = {}
     harmless = {}
     for name, since in dead.items():
-        if name in facts.weightless or is_penalty(name) or (improving and is_about_form(name)):
+        if name in facts.zero_weight_functions or is_penalty(name) or (improving and is_about_form(name)):
             harmless[name] = since
         else:
             harmful[name] = since

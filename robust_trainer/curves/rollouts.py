@@ -208,7 +208,7 @@ def _period(since: int | None) -> str:
 
 def wasted_compute(log: Log, facts: Facts) -> Iterator[Incident]:
     """Finds a run of whose compute most taught nothing. It warns only if nearly all did, and no reward rose."""
-    if not log.is_rl() or "no_reward_signal" in facts.said:
+    if not log.is_rl() or "no_reward_signal" in facts.warned_of:
         return
     shares = wasted_shares(log, facts.masks_truncated)
     if shares.steps < FEWEST_STEPS or shares.mean <= _WASTE_FOR_NOTE:

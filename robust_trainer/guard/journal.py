@@ -9,7 +9,7 @@ import logging
 import shlex
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
@@ -81,10 +81,13 @@ class History:
         return self.codes[incident.code]
 
 
-def graded(incident: Incident, config: GuardConfig) -> Incident | None:
-    """The incident at the severity that the user chose for its code; `None` if it is ignored."""
-    promoted = config.strict and incident.severity == "warning" and not _is_spared_by_strict(incident)
-    level = config.severity.get(incident.code, "error" if promoted else incident.severity)
+def graded(incident: Incident, severity: Mapping[str, str], *, strict: bool) -> Incident | None:
+    """The incident at the severity that the user chose for its code; `None` if it is ignored.
+
+    `severity` and `strict` are those of the run's `GuardConfig`.
+    """
+    promoted = strict and incident.severity == "warning" and not _is_spared_by_strict(incident)
+    level = severity.get(incident.code, "error" if promoted else incident.severity)
     if level == "ignore":
         return None
     return replace(incident, severity=cast(Severity, level), details=as_json(incident.details))
@@ -130,7 +133,7 @@ class Journal:
         it here on every rank.
         """
         errors = []
-        for incident in filter(None, (graded(each, self.config) for each in found)):
+        for incident in filter(None, (graded(each, self.config.severity, strict=self.config.strict) for each in found)):
             if recovered and incident.severity == "error":
                 incident = incident.with_severity("warning")
             shared = self._keep(incident)
@@ -151,7 +154,8 @@ class Journal:
 
     def record_alone(self, found: Incident, writes: bool = True) -> None:
         """Records a stall or a death, which no rank can share with another. It never raises, in any thread."""
-        incident = graded(replace(found, details=found.details | {"attempt": self.history.attempt}), self.config)
+        of_attempt = replace(found, details=found.details | {"attempt": self.history.attempt})
+        incident = graded(of_attempt, self.config.severity, strict=self.config.strict)
         shared = self._keep(incident) if incident else None
         if shared is None:
             return

@@ -23,7 +23,8 @@ def check(context: Context, with_rehearsal: bool) -> list[Incident]:
     if any(incident.is_a("no_supervised_tokens") for incident in found):  # it is why the set is empty
         found = [incident for incident in found if not incident.is_a("no_training_steps")]
 
-    reported = filter(None, (graded(incident, context.config) for incident in found))
+    config = context.config
+    reported = filter(None, (graded(incident, config.severity, strict=config.strict) for incident in found))
     return _refusals(context) + [context.journal.shareable(incident) for incident in reported]
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..checkpoints.inspect import Checkpoint, inspect
-from ..curves import progress, verdicts
+from ..curves import progress, rules
 from ..curves.evaluations import wrong_best
 from ..curves.log import Facts, Log, count
 from ..guard.journal import KEPT, graded
@@ -140,9 +140,9 @@ def _found_by_rules(log: Log, incidents: list[Incident]) -> list[Incident]:
     """What the rules over the whole log add to the `incidents` so far."""
     facts = Facts(
         keeps_best=log.best_checkpoint is not None or log.best_metric is not None,
-        said={incident.code for incident in incidents if incident.severity != "info"},
+        warned_of={incident.code for incident in incidents if incident.severity != "info"},
     )
-    return [*verdicts.apply_all(log, facts), *(replace(wrong, step=log.last_step) for wrong in wrong_best(log))]
+    return [*rules.apply_all(log, facts), *(replace(wrong, step=log.last_step) for wrong in wrong_best(log))]
 
 
 def _not_covered(inferred: list[Incident], known: list[Incident]) -> list[Incident]:

@@ -12,7 +12,7 @@ from robust_trainer.curves.evaluations import against_the_loss
 from robust_trainer.curves.log import Facts, Log
 from robust_trainer.curves.noise import SURE, Noise, chance_bound
 from tests.curves.test_divergence import found, run
-from tests.curves.test_verdicts import evaluated, log, rl, said
+from tests.curves.test_rules import evaluated, log, rl, said
 
 pytestmark = pytest.mark.stackless
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...curves.evaluations import against_the_loss
 from ...curves.log import number
-from ...curves.meanings import direction
+from ...curves.metrics import direction
 from ...incidents import Incident, defaults
 from ...messages import training as messages
 from ..base import Check, Run

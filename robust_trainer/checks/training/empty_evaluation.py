@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...curves.evaluations import is_measure
+from ...curves.metrics import is_measure
 from ...incidents import Incident, defaults
 from ...upstream import user_code
 from ..base import Check, Run

@@ -1,9 +1,9 @@
-"""Reads the run's own log by the rules in `curves/verdicts.py`: now and then while it trains, and at its end."""
+"""Reads the run's own log by the rules in `curves/rules.py`: now and then while it trains, and at its end."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...curves import verdicts
+from ...curves import rules
 from ...curves.log import Facts
 from ...incidents import Incident, defaults
 from ...upstream import engines
@@ -36,8 +36,8 @@ class Review(Check):
 
     def on_start(self, run: Run, seams: Seams) -> None:
         self._next_review: float = _FIRST_REVIEW
-        self._warning_since: dict[verdicts.Rule, int] = {}
-        self._reported: set[verdicts.Rule] = set()
+        self._warning_since: dict[rules.Rule, int] = {}
+        self._reported: set[rules.Rule] = set()
 
     def on_log(self, run: Run, logs: Mapping[str, Any]) -> Iterator[Incident]:
         if self._next_review <= run.steps_done < run.trainer.state.max_steps:
@@ -54,13 +54,13 @@ class Review(Check):
         facts = _facts(run, has_ended)
         step = run.steps_done
         patience = min(max(_LEAST_PATIENCE, _PATIENCE_SHARE * run.trainer.state.max_steps), _MOST_PATIENCE)
-        for rule in (*verdicts.CERTAIN, *verdicts.PASSING):
+        for rule in (*rules.CERTAIN, *rules.PASSING):
             if rule in self._reported:
                 continue
             findings = list(rule(log, facts))
             since = self._warning_since.pop(rule, step)
             warns = any(finding.severity != "info" for finding in findings)
-            is_settled = rule in verdicts.CERTAIN or step - since >= patience
+            is_settled = rule in rules.CERTAIN or step - since >= patience
             if has_ended or (warns and is_settled):
                 self._reported.add(rule)
                 yield from findings
@@ -74,10 +74,10 @@ def _facts(run: Run, has_ended: bool) -> Facts:
     accumulation = run.args.gradient_accumulation_steps
     return Facts(
         keeps_best=run.args.load_best_model_at_end or run.args.save_strategy == "best",
-        said=run.warned_of,
+        warned_of=run.warned_of,
         has_ended=has_ended,
-        factors={accumulation, run.world_size, accumulation * run.world_size},
+        batch_factors={accumulation, run.world_size, accumulation * run.world_size},
         logs_true_norm=not run.engine.steps_in_backward and engines.SKIP in run.engine.features,
-        weightless=rl.weightless_functions(trainer) if is_rl(trainer) else (),
+        zero_weight_functions=rl.weightless_functions(trainer) if is_rl(trainer) else (),
         masks_truncated=is_rl(trainer) and trainer.args.mask_truncated_completions,
     )

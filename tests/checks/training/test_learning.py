@@ -1,4 +1,4 @@
-"""The verdicts on evaluations and curves, in real runs. `tests/curves/test_verdicts.py` has the rules' edges."""
+"""The verdicts on evaluations and curves, in real runs. `tests/curves/test_rules.py` has the rules' edges."""
 
 import math
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from robust_trainer.curves.meanings import direction
+from robust_trainer.curves.metrics import direction
 from tests.report.folders import call, report, write_log
 
 pytestmark = pytest.mark.stackless
