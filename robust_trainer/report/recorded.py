@@ -65,9 +65,8 @@ def _is_unexplained_death(state: State, incidents: list[Incident]) -> bool:
         return False
     if state == "crashed" and any(incident.severity == "error" for incident in incidents):
         return False
-    return not any(
-        incident.is_a("run_crashed", "interrupted") and incident.severity != "info" for incident in incidents
-    )
+    deaths = [incident for incident in incidents if incident.is_a("run_crashed", "interrupted")]
+    return all(death.severity == "info" for death in deaths)
 
 
 def _death(state: State, status: Status, last_logged_step: int) -> Incident:
