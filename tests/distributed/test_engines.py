@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
 
 import kit
 from kit import ranks
@@ -313,6 +315,25 @@ def test_nan_safe_allreduce(own_hook):
     assert kit.same(shards(run(set(), enabled=False)), shards(run(set(), nan_safe_allreduce=True)))
     assert agreed(run({2}, nan_safe_allreduce=True)) == ["step_skipped"]
     assert len(calls) == 13 * own_hook
+
+
+@on_two_ranks
+def test_nan_safe_allreduce_precedes_accelerates_hook_and_leaves_no_patch():
+    class Compressing(poisoned("Trainer", {2}, rank=1)):
+        def _wrap_model(self, *args, **kwargs):
+            model = super()._wrap_model(*args, **kwargs)
+            self.accelerator.ddp_handler = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
+            return model
+
+    register = DistributedDataParallel.register_comm_hook
+    seen = []
+    look = On(step_end=lambda **_: seen.append(DistributedDataParallel.register_comm_hook))
+    trainer = make("ddp", cls=Compressing, init={"callbacks": [look]}, guard={"nan_safe_allreduce": True})
+    with Collectives():
+        trainer.train()
+    assert agreed(trainer) == ["step_skipped"] and set(seen) == {register}
+    assert "register_comm_hook" not in vars(trainer.model_wrapped)
+    assert trainer.accelerator.ddp_handler.to_kwargs() == {}
 
 
 def test_without_it_such_a_device_fails():
