@@ -1,8 +1,10 @@
 """Composes legitimate scripts from parts, runs each under stock and guarded, and prints every difference.
 
-    python -m benchmarks.differential [--seeds FIRST LAST]
+    python -m benchmarks.differential [--seeds FIRST LAST] [--broken]
 
-A script that stock does not finish with finite weights is passed over. The exit code is 1 if any other differs.
+With `--broken`, each script is ended by a signal or an exception and launched again, and it differs if stock keeps a
+checkpoint that the guard has lost. A script that stock does not finish with finite weights is passed over. The exit
+code is 1 if any other differs.
 """
 
 import argparse
@@ -17,13 +19,16 @@ import datasets
 import torch
 import transformers
 
+from kit.scripts.breaks import compare_broken, compose_broken
 from kit.scripts.compare import compare, compose
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 699), metavar=("FIRST", "LAST"))
-    first, last = parser.parse_args().seeds
+    parser.add_argument("--broken", action="store_true")
+    options = parser.parse_args()
+    first, last = options.seeds
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     logging.disable(logging.WARNING)
@@ -31,7 +36,12 @@ def main():
 
     compared = differing = 0
     for seed in range(first, last + 1):
-        differences = compare(script := compose(seed))
+        if options.broken:
+            script = compose_broken(seed)
+            differences = compare_broken(*script)
+        else:
+            script = compose(seed)
+            differences = compare(script)
         if seed == first:
             gc.freeze()  # every train() collects garbage, and would walk all the imported libraries each time
         compared, differing = compared + (differences is not None), differing + bool(differences)

@@ -1,9 +1,15 @@
-"""Legitimate scripts end exactly as under stock. `benchmarks.differential` runs many more of them."""
+"""Legitimate scripts end exactly as under stock, and lose no checkpoint when they are broken.
+
+`benchmarks.differential` runs many more of them.
+"""
+
+import shutil
 
 import pytest
 
 import robust_trainer
 from kit.scripts import settings
+from kit.scripts.breaks import Launch, compare_broken, compose_broken
 from kit.scripts.compare import Script, compare, compose
 from kit.scripts.edits import EDITS
 
@@ -54,3 +60,49 @@ def test_a_difference_is_noticed(monkeypatch):
     inherited = robust_trainer.Trainer.compute_loss
     monkeypatch.setattr(robust_trainer.Trainer, "compute_loss", lambda *a, **k: inherited(*a, **k) * 1.001)
     assert {"weights differs", "logs differs"} <= {*compare(PLAIN._replace(evaluation="never"))}
+
+
+@pytest.mark.parametrize("cause", ["SIGINT", "exception"])
+def test_a_forgotten_resume_that_is_broken_at_once_costs_no_checkpoint(cause):
+    launches = [
+        Launch(resumes=False, cause="SIGTERM", event="step_begin", step=4),
+        Launch(resumes=False, cause=cause, event="step_begin", step=1),
+        Launch(resumes=True),
+    ]
+    assert compare_broken(PLAIN._replace(evaluation="never"), launches) == []
+
+
+def test_the_rescue_of_a_forgotten_resume_does_not_hide_the_earlier_run():
+    launches = [
+        Launch(resumes=False, cause="exception", event="step_begin", step=2),
+        Launch(resumes=False, cause="SIGINT", event="step_begin", step=1),
+        Launch(resumes=True, cause="SIGTERM", event="log", step=4),
+    ]
+    assert compare_broken(PLAIN._replace(evaluation="never"), launches) == []
+
+
+def test_a_save_that_stock_does_not_live_to_make_writes_over_no_other_run():
+    launches = [
+        Launch(resumes=False, cause="exception", event="step_begin", step=2),
+        Launch(resumes=False, cause="SIGINT", event="log", step=2),
+    ]
+    assert compare_broken(PLAIN._replace(evaluation="never"), launches) == []
+
+
+def test_a_sample_of_broken_scripts():
+    results = {seed: compare_broken(*compose_broken(seed)) for seed in range(5, 11)}
+    assert {seed: each for seed, each in results.items() if each} == {}
+    assert list(results.values()).count([]) >= 3
+
+
+def test_a_lost_checkpoint_is_noticed(monkeypatch):
+    inherited = robust_trainer.Trainer.train
+
+    def train(trainer, **kwargs):
+        shutil.rmtree("out/checkpoint-4", ignore_errors=True)
+        return inherited(trainer, **kwargs)
+
+    monkeypatch.setattr(robust_trainer.Trainer, "train", train)
+    launches = [Launch(resumes=False, cause="exception", event="step_begin", step=step) for step in (4, 3)]
+    [difference] = compare_broken(PLAIN._replace(evaluation="never", saving="every 2"), launches)
+    assert difference.startswith("after launch 1, stock keeps checkpoint-4 of run 0, but")
