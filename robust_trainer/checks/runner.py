@@ -63,14 +63,15 @@ class _Evidence(NamedTuple):
 class Runner:
     """The checks of one `train()` or `check()`.
 
-    `record` gets the findings of all ranks. `added` is the trainer's own list of checks, which may grow at any time.
+    `record` gets the findings of all ranks as its arguments. `added` is the trainer's own list of checks, which may
+    grow at any time.
     """
 
     def __init__(
         self,
         run: Run,
         ranks: Ranks,
-        record: Callable[[Iterable[Incident]], None],
+        record: Callable[..., None],
         added: list[Check],
         surveyor: Surveyor,
     ) -> None:
@@ -138,7 +139,7 @@ class Runner:
         dropped_here = set(self._names) - {active.name for active in self._active}
         by_rank = self._ranks.gather((own_findings, dropped_here))
         self._drop({name for _, dropped in by_rank for name in dropped})
-        self._record(_merged([findings for findings, _ in by_rank]))
+        self._record(*_merged([findings for findings, _ in by_rank]))
 
     def states(self) -> dict[str, Any]:
         """What each check wants a checkpoint to keep, by its name."""

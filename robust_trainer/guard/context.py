@@ -1,7 +1,7 @@
 """What the parts of the guard share: for one call of the trainer, and from one call to the next."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -160,9 +160,9 @@ class Context:
             has_tracker_callback=partial(has_tracker_callback, trainer),
         )
         self.rows = RowSearch(trainer, memory.preparations)
-        self.checks = self.runner(self.ranks, lambda found: self.journal.record(*found))
+        self.checks = self.runner(self.ranks, self.journal.record)
 
-    def runner(self, ranks: Ranks, record: Callable[[Iterable[Incident]], None], is_preview: bool = False) -> Runner:
+    def runner(self, ranks: Ranks, record: Callable[..., None], is_preview: bool = False) -> Runner:
         """A runner of the checks, which agrees with these `ranks` and hands their findings to `record`."""
         run = Run(
             trainer=self.trainer,

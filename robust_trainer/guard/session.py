@@ -166,11 +166,9 @@ class Session:
     def _checks(self) -> Runner:
         """The checks to call. Outside the loop the ranks may never meet again, so there each is on its own."""
         context = self.context
-        return (
-            context.checks
-            if self._loop
-            else context.runner(context.ranks.alone(), lambda found: context.journal.record(*found))
-        )
+        if self._loop:
+            return context.checks
+        return context.runner(context.ranks.alone(), context.journal.record)
 
     def _load_weights(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         checkpoint = Path(Argument.CHECKPOINT.of(args, kwargs))
