@@ -105,9 +105,21 @@ def _lost_level(curve: Curve, end: Curve) -> Curve | None:
     for peak in sorted(stretches, key=lambda stretch: stretch.mean, reverse=True):
         for low in (end, longer_end):
             is_halved = peak.mean > 0 and max(low.mean, end.mean) < _LEFT_OF_REWARD * peak.mean
-            if is_halved and peak.exceeds(low, looks=looks):
+            if is_halved and _is_clear_fall(curve, peak, low, looks):
                 return peak
     return None
+
+
+def _is_clear_fall(curve: Curve, peak: Curve, low: Curve, looks: int) -> bool:
+    """Whether `low` lies below `peak` by more than chance explains.
+
+    The change in question must not count as noise. `Noise` leaves out a steady fall and a sudden one, but not a rise
+    that turns into a fall, which in a short log outweighs the true noise. So that shape is tried as the trend too.
+    """
+    if peak.exceeds(low, looks=looks):
+        return True
+    noise = curve.noise_if_bent(peak)
+    return Curve(peak.points, noise).exceeds(Curve(low.points, noise), looks=looks)
 
 
 def _lost_length(log: Log) -> Iterator[Incident]:

@@ -75,6 +75,11 @@ class Curve:
         """The same points, with the noise measured on them alone."""
         return Curve(self.points)
 
+    def noise_if_bent(self, turn: Curve) -> Noise:
+        """Its noise around a trend that may turn in the middle of the part `turn`, which has two points or more."""
+        middle = self.points.index(turn.points[0]) + (len(turn) - 1) / 2
+        return Noise([point.value for point in self.points], bend=middle)
+
     def logarithmic(self) -> Curve:
         """The logarithms, for a curve whose noise grows with its level. One that is not positive is returned as is."""
         if any(point.value <= 0 for point in self.points):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from math import expm1, hypot, log, sqrt
+from statistics import linear_regression
 
 SURE = 3.5  # standard errors, for one look at a series whose noise is well known
 RARE = 2e-4  # the chance of going that far, for a rule that can count its odds exactly
@@ -26,10 +27,14 @@ def chance_bound(values: float, looks: float = 1, sure: float = SURE) -> float:
 
 
 class Noise:
-    """The noise of a series of values."""
+    """The noise of a series of values, around a straight trend.
 
-    def __init__(self, values: Sequence[float]) -> None:
+    With a `bend`, which is a position strictly between the first value and the last, the trend may turn there.
+    """
+
+    def __init__(self, values: Sequence[float], bend: float | None = None) -> None:
         self._values = values
+        self._straightened = values if bend is None else _without_bend(values, bend)
 
     @cached_property
     def deviation(self) -> float:
@@ -68,7 +73,7 @@ class Noise:
         It is a root mean square, because a median or a mean gap is near 0 for a sparse reward, and overlooks a heavy
         tail. The place of the largest gap is left out, since it may be the very change that a rule asks about.
         """
-        sums = [0.0, *accumulate(self._values)]
+        sums = [0.0, *accumulate(self._straightened)]
         gaps = [(sums[at + size] - 2 * sums[at] + sums[at - size]) / size for at in range(size, len(sums) - size)]
         if len(gaps) < 2:
             return sum(map(abs, gaps)) / sqrt(2)
@@ -84,3 +89,13 @@ class Noise:
         if 0 not in gaps:
             return 0.0
         return min(gaps - {0}, default=0.0)
+
+
+def _without_bend(values: Sequence[float], bend: float) -> list[float]:
+    """The values less the change of slope at `bend` that fits them best, by least squares."""
+    positions = range(len(values))
+    corner = [abs(at - bend) for at in positions]
+    line = linear_regression(positions, corner)
+    beyond_line = [corner[at] - line.slope * at for at in positions]  # the part that no straight trend explains
+    size = linear_regression(beyond_line, values).slope
+    return [values[at] - size * corner[at] for at in positions]

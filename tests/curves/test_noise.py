@@ -70,6 +70,22 @@ def test_a_collapse_shows_through_the_noise_of_4_rows_a_step():
         assert collapses(draws(successes(0.6, 4), 60, seed) + draws(successes(0.05, 4), 40, seed))
 
 
+def test_a_trend_that_bends_where_it_may_is_no_noise():
+    values = draws(lambda rng: rng.gauss(0, 1), 200)
+    bent = [value + 2 * at - 5 * abs(at - 70) for at, value in enumerate(values)]
+    assert Noise(bent, bend=70).error(20) == pytest.approx(Noise(values).error(20), rel=0.05)
+    assert Noise(bent).error(20) > 3 * Noise(values).error(20)
+
+
+@pytest.mark.parametrize("hump", [lambda done: 1 - abs(2 * done - 1), lambda done: math.sin(math.pi * done)])
+def test_a_reward_that_rises_and_falls_back_within_30_steps_collapses(hump):
+    def rewards(seed):
+        noise = draws(lambda rng: rng.gauss(0, 0.1), 30, seed)
+        return [0.1 + 0.7 * hump(at / 29) + value for at, value in enumerate(noise)]
+
+    assert sum(collapses(rewards(seed)) for seed in range(100)) >= 95
+
+
 def test_a_first_loss_that_is_low_by_chance_is_no_divergence():
     def rows(noise):
         return [(1, 1.0, 0.3), *run(steps=60, noise=noise)[1:]]
