@@ -78,3 +78,13 @@ def test_a_bad_target_is_refused_and_the_log_kept(target):
     before = log.read_bytes()
     code, _, err = call(log, "--html", target)
     assert (code, err.count("\n"), log.read_bytes()) == (2, 1, before)
+
+
+def test_the_page_replaces_the_old_one_in_one_move():
+    Path("old.html").write_text("old")
+    Path("link.html").symlink_to("old.html")
+    with Path("old.html").open() as reader:
+        assert call(write_log(history()), "--html", "link.html")[0] == 0
+        assert reader.read() == "old"
+    assert Path("link.html").is_symlink() and "<html" in Path("old.html").read_text()
+    assert list(Path().glob("_old.html*")) == []
