@@ -23,6 +23,7 @@ def repeated(names):
 
 # From the bottom up. A module may import its own layer and those below it.
 LAYERS = [
+    ["runtime.text"],
     ["incidents", "config"],
     ["runtime.files", "runtime.randomness", "messages"],
     ["upstream"],

@@ -19,10 +19,10 @@ import torch
 from ..data.expectations import is_stream
 from ..data.sample import spread
 from ..guard.context import Context, Phase
-from ..incidents import exception_line
 from ..probes.batches import batch_maker
 from ..runtime.randomness import can_restore_generator
 from ..runtime.ranks import Ranks
+from ..runtime.text import exception_line
 from ..step import weight_scans
 from ..step.step import Stepper
 from ..upstream import engines

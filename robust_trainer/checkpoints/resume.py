@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..guard.context import Context
-from ..incidents import Incident, Severity, check_skipped, fault, finding, listed
+from ..incidents import Incident, Severity, fault, finding
 from ..messages.resume import files_have_changed
+from ..messages.skipped import check_skipped
+from ..runtime.text import listed
 from ..upstream.transformers import layout, saving
 from . import saved_tensors
 from .inspect import Checkpoint, identify, inspect, left_by_earlier_runs

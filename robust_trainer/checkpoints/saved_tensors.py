@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ..guard.context import Context
-from ..incidents import shorten
+from ..runtime.text import shorten
 from ..upstream.torch.tensors import named_weights, packed_weights, saved_adapter_name
 from ..upstream.transformers import layout, saving
 from ..weights.scan import SCAN, Count, scan

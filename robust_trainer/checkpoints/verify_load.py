@@ -14,8 +14,9 @@ from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import nn
 
 from ..guard.context import Context
-from ..incidents import Incident, Severity, check_skipped
+from ..incidents import Incident, Severity
 from ..messages.resume import weights_did_not_arrive, weights_were_not_saved
+from ..messages.skipped import check_skipped
 from ..runtime.randomness import undisturbed
 from ..upstream import engines, user_code
 from ..upstream.torch.tensors import plain_name, readable, state_of

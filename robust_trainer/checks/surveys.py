@@ -6,7 +6,8 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ..data.table import Block, Table
-from ..incidents import Incident, check_skipped
+from ..incidents import Incident
+from ..messages.skipped import check_skipped
 
 
 class BlockReader(NamedTuple):

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from math import isfinite, isnan
 
-from ..incidents import Incident, finding, listed
+from ..incidents import Incident, finding
+from ..runtime.text import listed
 from .curve import Curve, curve_of
 from .log import Facts, Log, Row
 from .metrics import is_about_form, is_penalty

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from ..incidents import Incident, check_skipped, finding
+from ..incidents import Incident, finding
+from ..messages.skipped import check_skipped
 from . import wrapped_packing
 from .matching import Difference, Matcher
 from .table import Table

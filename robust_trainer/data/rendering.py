@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..incidents import printable, shorten
+from ..runtime.text import printable, shorten
 from .batches import BatchRow, rows_of
 from .table import IGNORED
 

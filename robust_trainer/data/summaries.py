@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..incidents import Incident, finding, quoted
+from ..incidents import Incident, finding
+from ..runtime.text import quoted
 from ..upstream.trl.preferences import Pairing
 from ..upstream.trl.preparing import Preparation
 from ..upstream.unsloth import UnseenCut

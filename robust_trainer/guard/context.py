@@ -13,7 +13,8 @@ from ..checks.runner import Runner
 from ..checks.surveyor import Surveyor
 from ..config import GuardConfig
 from ..data.search import RowSearch
-from ..incidents import Incident, check_skipped
+from ..incidents import Incident
+from ..messages.skipped import check_skipped
 from ..runtime.ranks import Ranks
 from ..upstream.engines import engine_of
 from ..upstream.kinds import Trainer

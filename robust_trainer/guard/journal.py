@@ -17,17 +17,8 @@ from pathlib import Path
 from typing import cast
 
 from ..config import GuardConfig
-from ..incidents import (
-    INCIDENTS_FILE,
-    INCIDENTS_FORMAT,
-    Code,
-    Incident,
-    Severity,
-    TrainingFault,
-    as_json,
-    fault,
-    printable,
-)
+from ..incidents import INCIDENTS_FILE, INCIDENTS_FORMAT, Code, Incident, Severity, TrainingFault, as_json, fault
+from ..runtime.text import printable
 from ..upstream.transformers.trackers import has_tracker_run
 from .privacy import remove_data_from_file, without_data
 

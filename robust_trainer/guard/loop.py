@@ -21,7 +21,8 @@ from ..checkpoints.rescue import Rescue
 from ..checks.base import Resumed
 from ..checks.data.steps import asks_for_steps
 from ..hardware import nan_safe
-from ..incidents import KNOWN_CODES, TrainingFault, check_skipped, finding, unguarded
+from ..incidents import KNOWN_CODES, TrainingFault, finding
+from ..messages.skipped import check_skipped, unguarded
 from ..messages.steps import all_steps_skipped
 from ..monitor import endings
 from ..monitor.run_monitor import RunMonitor

@@ -16,7 +16,8 @@ import transformers.trainer
 from ..checks.base import Check, validate
 from ..config import GuardConfig
 from ..data import origins
-from ..incidents import Incident, unguarded
+from ..incidents import Incident
+from ..messages.skipped import unguarded
 from ..preflight import check as preflight
 from ..runtime.ranks import Ranks
 from ..step.metrics import is_guard_key

@@ -12,7 +12,7 @@ from transformers.trainer_utils import TrainOutput
 
 from ..checkpoints import resume, rollback, verify_load
 from ..checks.runner import Runner
-from ..incidents import unguarded
+from ..messages.skipped import unguarded
 from ..monitor.run_monitor import RunMonitor
 from ..step import evaluation, weight_scans
 from ..step.metrics import is_guard_key

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ..incidents import printable, shorten
+from ..runtime.text import printable, shorten
 from ..upstream import releases
 from .computations import COMPUTATIONS, matmul_precision
 from .selfcheck import BATCH_SIZES, DTYPES, full_check

@@ -14,7 +14,9 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..guard.privacy import LEFT_OUT, WHY_LEFT_OUT, without_data
-from ..incidents import Incident, check_skipped, printable
+from ..incidents import Incident
+from ..messages.skipped import check_skipped
+from ..runtime.text import printable
 from ..upstream.transformers.trackers import has_tracker_callback, has_tracker_run
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..config import GuardConfig
-from ..incidents import TrainingFault, printable
+from ..incidents import TrainingFault
+from ..runtime.text import printable
 from . import check_only, hook, interpreter
 
 _NO_TRAINER = (

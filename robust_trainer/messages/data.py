@@ -1,6 +1,7 @@
 """The wordings of `no_training_steps`, `no_supervised_tokens` and `nothing_to_learn`, which several places can find."""
 
-from ..incidents import TRAINING_SET, Incident, finding, quoted
+from ..incidents import TRAINING_SET, Incident, finding
+from ..runtime.text import quoted
 
 _CHECK_FILTERS = "Check the filters and the split that produced it"
 

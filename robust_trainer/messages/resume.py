@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ..incidents import NAMED, Incident, finding, listed
+from ..incidents import NAMED, Incident, finding
+from ..runtime.text import listed
 
 
 def weights_did_not_arrive(checkpoint: Path, names: list[str]) -> Incident:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..incidents import Incident, finding, quoted
+from ..incidents import Incident, finding
+from ..runtime.text import quoted
 
 _LONGEST_QUOTE = 2000  # a sample is short already, but its escapes lengthen it
 _LONGEST_COMPLETION = 400

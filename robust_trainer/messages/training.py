@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..incidents import Incident, finding, quoted
+from ..incidents import Incident, finding
+from ..runtime.text import quoted
 
 
 def best_metric_backwards(metric: str, greater_is_better: bool, evidence: str = "") -> Incident:

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ..incidents import NAMED, Incident, finding, listed
+from ..incidents import NAMED, Incident, finding
+from ..runtime.text import listed
 
 _REMEDY = (
     "Go back to a checkpoint from before that step. Use bf16 rather than fp16 or lower learning_rate, "

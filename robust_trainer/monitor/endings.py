@@ -5,9 +5,10 @@ from typing import Any
 from ..checkpoints.rescue import Rescued
 from ..data import origins
 from ..guard.context import Context
-from ..incidents import TRAINING_SET, Incident, TrainingFault, exception_words
+from ..incidents import TRAINING_SET, Incident, TrainingFault
 from ..messages import endings as messages
 from ..messages.steps import row_lengths
+from ..runtime.text import exception_words
 from ..step import faulty_rows
 from ..upstream.torch import dataloader
 

@@ -16,11 +16,13 @@ from ..data.expectations import is_stored, is_stream
 from ..data.sample import spread
 from ..data.table import Table
 from ..guard.context import Context, Progress
-from ..incidents import Incident, check_skipped, exception_words, finding
+from ..incidents import Incident, finding
+from ..messages.skipped import check_skipped
 from ..messages.steps import row_lengths
 from ..probes.batches import batch_maker
 from ..probes.no_trace import no_trace
 from ..runtime.randomness import can_restore_generator
+from ..runtime.text import exception_words
 from ..step import faulty_rows, pieces
 from ..upstream import engines, user_code
 from ..upstream.kinds import Trainer, is_rl

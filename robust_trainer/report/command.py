@@ -6,8 +6,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..incidents import printable
 from ..runtime.files import replacing
+from ..runtime.text import printable
 from ..upstream.transformers.layout import TRAINER_STATE
 from . import runs, text
 from .diagnosis import Diagnosis, diagnose

@@ -17,7 +17,7 @@ from ..curves.curve import HUGE
 from ..curves.log import Log, Series, count
 from ..curves.metrics import direction, evaluation_losses, evaluation_measures
 from ..curves.rewards import reward_functions
-from ..incidents import printable, shorten
+from ..runtime.text import printable, shorten
 from . import text
 from .diagnosis import Diagnosis
 

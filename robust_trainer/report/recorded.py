@@ -7,9 +7,10 @@ died without a word, or which rank a stalled one waits for.
 from dataclasses import replace
 
 from ..curves.log import count
-from ..incidents import Incident, listed
+from ..incidents import Incident
 from ..messages import endings as messages
 from ..monitor.status import DEATHS, State, Status
+from ..runtime.text import listed
 from .runs import RunFiles
 
 _MOST_RANKS = 1 << 16  # a damaged status file may name any number

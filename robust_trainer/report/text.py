@@ -10,7 +10,8 @@ from pathlib import Path
 from ..curves.log import Log
 from ..curves.progress import Change
 from ..curves.rewards import wasted_shares
-from ..incidents import manual_entry, printable
+from ..incidents import manual_entry
+from ..runtime.text import printable
 from .diagnosis import Diagnosis, Finding
 
 _FORMAT = 1

@@ -9,7 +9,8 @@ from typing import Any
 
 from ..data.origins import with_rows
 from ..data.search import Passage, RowSearch, Unknown, passages
-from ..incidents import TRAINING_SET, Incident, shorten
+from ..incidents import TRAINING_SET, Incident
+from ..runtime.text import shorten
 from ..upstream.trl import batch_formats
 
 _EXCERPTS = 3

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..guard.context import Context
-from ..incidents import check_skipped
+from ..messages.skipped import check_skipped
 from ..upstream import engines
 from ..upstream.torch.tensors import is_compiled
 from . import faulty_rows

@@ -16,8 +16,9 @@ from torch import nn
 from ..curves.rollouts import Rollout
 from ..data.search import RowSearch
 from ..guard.context import Context
-from ..incidents import Incident, shorten
+from ..incidents import Incident
 from ..messages import steps as messages
+from ..runtime.text import shorten
 from ..upstream.kinds import RlTrainer, is_rl
 from ..upstream.torch.tensors import edit_counts
 from ..upstream.transformers.seams import Args, Argument, Kwargs, Seam, Seams

@@ -13,8 +13,9 @@ from typing import Any
 from ..checks.base import Step
 from ..curves.divergence import ORDINARY_RL_NORM, Detector
 from ..guard.context import Context
-from ..incidents import Incident, check_skipped
+from ..incidents import Incident
 from ..messages import steps as messages
+from ..messages.skipped import check_skipped
 from ..upstream import deepspeed, engines
 from ..upstream.kinds import generates_in_step, is_rl
 from ..upstream.torch import optimizer

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
-from ..incidents import NAMED, Incident, finding, listed
+from ..incidents import NAMED, Incident, finding
+from ..runtime.text import listed
 from ..upstream.torch.tensors import replicated
 
 

@@ -12,8 +12,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..incidents import exception_line
 from ..runtime.randomness import undisturbed
+from ..runtime.text import exception_line
 from ..upstream import peft, user_code
 from ..upstream.kinds import Trainer
 from ..upstream.transformers import layout, saving

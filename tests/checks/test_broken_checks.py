@@ -52,7 +52,7 @@ def test_a_broken_built_in_check_is_printed_and_never_stops_the_run(strict, monk
 @pytest.mark.stackless
 @pytest.mark.breaks_a_check
 @pytest.mark.parametrize("hook", ["before_training", "on_step", "state_dict"])
-@pytest.mark.parametrize("error", [KeyError, NotImplementedError])
+@pytest.mark.parametrize("error", [KeyError, NotImplementedError, FileNotFoundError])
 def test_under_strict_a_broken_check_of_the_users_stops_the_run(hook, error):
     with pytest.raises(TrainingFault, match="Mine broke"):
         trained(checks=[own_check(error(), hook)], guard={"strict": True}, save_strategy="steps", save_steps=2)

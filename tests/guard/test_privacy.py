@@ -23,8 +23,10 @@ from kit import ranks
 from kit.faults import On, lora, poisoned, trained
 from robust_trainer import Check, TrainingFault, cli
 from robust_trainer.guard.privacy import without_data
-from robust_trainer.incidents import check_skipped, finding, quoted
+from robust_trainer.incidents import finding
 from robust_trainer.launch.check_only import vet
+from robust_trainer.messages.skipped import check_skipped
+from robust_trainer.runtime.text import quoted
 
 with contextlib.suppress(ImportError):
     import wandb  # noqa: F401  # it hooks the streams at import, and a test that captures has others for a while

@@ -12,7 +12,8 @@ from ...data import matching, origins, packing, wrapped_packing
 from ...data.documents import BOUNDARIES, packed_rows, shared_content
 from ...data.expectations import as_info_if_unused, datasets_of, is_used, preparations_of
 from ...data.table import Table
-from ...incidents import Incident, check_skipped, defaults
+from ...incidents import Incident, defaults
+from ...messages.skipped import check_skipped
 from ...upstream import datasets
 from ...upstream.kinds import is_sft
 from ...upstream.transformers import collation

@@ -11,8 +11,9 @@ from ...data.expectations import expectations, is_stored, is_stream
 from ...data.flaws import malformed_batch
 from ...data.special_tokens import special_tokens
 from ...data.table import IGNORED, Array
-from ...incidents import Incident, check_skipped, defaults
+from ...incidents import Incident, defaults
 from ...messages import data as data_messages
+from ...messages.skipped import check_skipped
 from ...probes.batches import preview_batches
 from ...upstream.transformers import collation
 from ...upstream.transformers.seams import Seams

@@ -13,8 +13,9 @@ from ...data.counts import PairCounts, count_pairs, distinct_rows, total
 from ...data.expectations import as_info_if_unused, datasets_of, expectations, is_stored, is_used
 from ...data.flaws import Flaw, malformed_row, merged, outside_the_vocabulary
 from ...data.table import Block, Table
-from ...incidents import TRAINING_SET, Incident, check_skipped, defaults
+from ...incidents import TRAINING_SET, Incident, defaults
 from ...messages import data as data_messages
+from ...messages.skipped import check_skipped
 from ...upstream import datasets, user_code
 from ...upstream.kinds import is_preference
 from ...upstream.trl.preferences import Pairing, pairing

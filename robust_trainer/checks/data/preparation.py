@@ -20,7 +20,8 @@ from ...data.expectations import (
     preparations_of,
 )
 from ...data.table import Table
-from ...incidents import TRAINING_SET, Incident, check_skipped, defaults
+from ...incidents import TRAINING_SET, Incident, defaults
+from ...messages.skipped import check_skipped
 from ...upstream import datasets
 from ...upstream.kinds import is_sft
 from ...upstream.transformers import collation

@@ -6,8 +6,9 @@ from typing import Any
 from transformers import TrainingArguments
 from transformers.trainer_utils import has_length
 
-from ...incidents import Incident, defaults, step_aside_on_error
+from ...incidents import Incident, defaults
 from ...messages import data as data_messages
+from ...messages.skipped import step_aside_on_error
 from ...upstream.kinds import Trainer, is_rl
 from ...upstream.transformers import training_loop
 from ..base import Check, Run

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from ...data.rendering import decode
 from ...data.sample import Document
 from ...data.special_tokens import SpecialTokens, special_tokens
-from ...incidents import Incident, defaults, quoted
+from ...incidents import Incident, defaults
+from ...runtime.text import quoted
 from ...upstream import peft
 from ...upstream.transformers import language_model, pretrained
 from ..base import Run

@@ -16,7 +16,8 @@ from torch.utils.data import get_worker_info
 from ...data.expectations import Expectations, datasets_of, expectations, is_stream
 from ...data.flaws import Flaw, RowRules, malformed_row
 from ...data.table import Table
-from ...incidents import TRAINING_SET, Incident, check_skipped, defaults
+from ...incidents import TRAINING_SET, Incident, defaults
+from ...messages.skipped import check_skipped
 from ...upstream.transformers import collation, data_order
 from ...upstream.transformers.seams import Seams
 from ..base import Run

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from ...data import origins
 from ...data.expectations import is_stored
 from ...data.sample import Rendered, conversations, text_of
-from ...incidents import TRAINING_SET, Incident, check_skipped, defaults, quoted
+from ...incidents import TRAINING_SET, Incident, defaults
+from ...messages.skipped import check_skipped
+from ...runtime.text import quoted
 from ...upstream.kinds import is_rl
 from ...upstream.trl import chat
 from ..base import Check, Run

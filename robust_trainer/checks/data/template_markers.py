@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from ...data.rendering import decode
 from ...data.sample import Document, Rendered, conversations, learns_tokens, text_of, without_spaces
-from ...incidents import Incident, defaults, listed, quoted
+from ...incidents import Incident, defaults
+from ...runtime.text import listed, quoted
 from ...upstream.trl import chat
 from ..base import Run
 from ..extra_hooks import SampleCheck

@@ -1,7 +1,8 @@
 """Runs the short form of the self-check on each rank's device."""
 
 from ...hardware.selfcheck import quick_check
-from ...incidents import Incident, defaults, step_aside_on_error
+from ...incidents import Incident, defaults
+from ...messages.skipped import step_aside_on_error
 from ..base import Check, Run
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import Any
 
-from ...incidents import Incident, defaults, quoted
+from ...incidents import Incident, defaults
+from ...runtime.text import quoted
 from ...upstream import peft
 from ...upstream.transformers import language_model, module_names
 from ..base import Run

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from ...incidents import NAMED, Incident, check_skipped, defaults, listed, quoted, shorten
+from ...incidents import NAMED, Incident, defaults
+from ...messages.skipped import check_skipped
+from ...runtime.text import listed, quoted, shorten
 from ...upstream import engines, peft
 from ...upstream.transformers import saving
 from ...weights.proof import Proof

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from ...data.sample import Document, learns_tokens
-from ...incidents import Incident, defaults, listed, quoted
+from ...incidents import Incident, defaults
+from ...runtime.text import listed, quoted
 from ...upstream import peft
 from ...upstream.torch.tensors import readable
 from ...upstream.transformers import language_model, pretrained

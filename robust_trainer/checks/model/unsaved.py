@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-from ...incidents import NAMED, Incident, defaults, listed
+from ...incidents import NAMED, Incident, defaults
+from ...runtime.text import listed
 from ...upstream import peft, user_code
 from ...upstream.torch import optimizer
 from ...upstream.torch.tensors import all_weights, identity

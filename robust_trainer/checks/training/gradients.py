@@ -13,7 +13,9 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ...incidents import NAMED, Incident, check_skipped, defaults, listed
+from ...incidents import NAMED, Incident, defaults
+from ...messages.skipped import check_skipped
+from ...runtime.text import listed
 from ...upstream import engines, peft
 from ...upstream.torch import optimizer
 from ...upstream.torch.tensors import is_compiled
