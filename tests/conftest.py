@@ -11,7 +11,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")  # transf
 import pytest
 
 from robust_trainer import incidents
-from robust_trainer.messages import skipped
+from robust_trainer.messages import check_skipped
 
 collect_ignore = [] if "unsloth" in sys.modules else ["stacks/test_unsloth.py"]  # `make test-unsloth` runs it
 
@@ -31,7 +31,7 @@ _BROKEN_CHECKS = pytest.StashKey()
 def _note_broken_checks(request, tmp_path_factory):
     """Notes each check that raises in a file, which forked ranks share, whatever becomes of its incident."""
     notes = request.config.stash[_BROKEN_CHECKS] = tmp_path_factory.mktemp("broken_checks") / "notes.jsonl"
-    broken_check = skipped.broken_check
+    broken_check = check_skipped.broken_check
 
     def noted(*args):
         incident = broken_check(*args)
@@ -40,7 +40,7 @@ def _note_broken_checks(request, tmp_path_factory):
         return incident
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(skipped, "broken_check", noted)
+        patch.setattr(check_skipped, "broken_check", noted)
         yield
 
 

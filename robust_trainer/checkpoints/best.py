@@ -13,7 +13,7 @@ from ..upstream.kinds import Trainer
 from ..upstream.transformers.seams import Argument
 
 
-class BestModel:
+class FairComparison:
     """Wraps the two places in which upstream compares an evaluation with the best one.
 
     Attributes:
@@ -26,20 +26,20 @@ class BestModel:
 
     def on_evaluate(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls the callbacks, among which early stopping compares with the best score."""
-        with self._fair_comparison(Argument.EVALUATED.of(args, kwargs)):
+        with self._bar_for(Argument.EVALUATED.of(args, kwargs)):
             return call(*args, **kwargs)
 
     def determine(self, call: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         """Has upstream decide whether this evaluation is the new best."""
         metrics = Argument.CONTENDER.of(args, kwargs)
-        with self._fair_comparison(metrics):
+        with self._bar_for(metrics):
             is_best = call(*args, **kwargs)
         if is_best:
             self.share = self._share_of(metrics) or 0.0
         return is_best
 
     @contextmanager
-    def _fair_comparison(self, metrics: Mapping[str, float]) -> Iterator[None]:
+    def _bar_for(self, metrics: Mapping[str, float]) -> Iterator[None]:
         """Makes the best score unbeatable for an evaluation with a larger share, and no bar for one with a smaller."""
         state = self._trainer.state
         share = self._share_of(metrics)

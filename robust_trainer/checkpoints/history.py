@@ -69,6 +69,13 @@ class CheckpointHistory:
         """The run's rescue checkpoints from before this step."""
         return [layout.checkpoint_at(self._folder, step) for step in self._rescues - {self._context.steps_done}]
 
+    def has_earlier_attempt_ahead(self) -> bool:
+        """Whether the folder holds a checkpoint beyond the step that this run has reached."""
+        with suppress(OSError):
+            steps = [layout.step_of(path) or 0 for path in layout.checkpoints(self._folder)]
+            return max(steps, default=0) > self._context.steps_done
+        return False
+
     def newest(self) -> Path:
         """The run's newest checkpoint, as the first rank knows it. Every rank must call this."""
         own = self._context.ranks.from_first(self._own)
@@ -111,7 +118,15 @@ class CheckpointHistory:
                 discard_previous(self._own[max(self._saved)])
             for each in retention.deletable(self._in_folder(), self._attempt(has_finished)):
                 shutil.rmtree(each.path, ignore_errors=True)
-                self._rescues.discard(each.step)
+                self._forget(each.step)
+
+    def _forget(self, step: int) -> None:
+        """Keeps a checkpoint that has been deleted from being offered."""
+        self._rescues.discard(step)
+        self._unproven.discard(step)
+        if step in self._own:
+            self._failing[step] = "it has been deleted"
+            self._note_last_good()
 
     def _in_folder(self) -> list[Checkpoint]:
         if not self._limit and not self._rescues:  # nothing can go, and the folder may hold hundreds
@@ -161,7 +176,8 @@ class CheckpointHistory:
         self._note_last_good()
         path = self._own[step]
         with self._context.checks.optional(f"Updating {STATE_FILE}"):
-            if self._context.trainer.args.should_save and (path / STATE_FILE).is_file():
+            is_ours = self._context.trainer.args.should_save and self._is_in_folder(path)  # not a shared one elsewhere
+            if is_ours and (path / STATE_FILE).is_file():
                 with suppress(ValueError):  # a file that cannot be used does not make its checkpoint good
                     replace(SavedState.read(path), failing=reason).write(path)
 

@@ -119,7 +119,7 @@ class LastStep:
                 trainer.state.log_history.extend(later_entries)
 
     @contextmanager
-    def making_up(self, seams: Seams, checkpoint: Path) -> Iterator[None]:
+    def running_pending_work(self, seams: Seams, checkpoint: Path) -> Iterator[None]:
         """Lets a block draw from a checkpoint's generators, and has the loop go on from where it leaves them."""
         generators = self._recorder.generators
         before = generators.state()

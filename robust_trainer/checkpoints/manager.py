@@ -19,7 +19,7 @@ from ..upstream.transformers import layout, saving
 from ..upstream.transformers.seams import Seam, Seams
 from ..weights.save_observer import SaveObserver
 from . import verify_load
-from .best import BestModel
+from .best import FairComparison
 from .history import CheckpointHistory
 from .inspect import BAD_OPTIMIZER
 from .last_step import LastStep
@@ -60,7 +60,7 @@ class CheckpointManager:
         self._context = context
         self._stepper = stepper
         self._last_step = last_step
-        self._best = BestModel(context.trainer, origin.state.best_non_finite_share)
+        self._best = FairComparison(context.trainer, origin.state.best_non_finite_share)
         self._saves_together = context.ranks.world == 1 or context.engine.takes_model_apart
         self._all_ranks_save = False
         self._rescue: _RescueRequest | None = None
@@ -94,8 +94,8 @@ class CheckpointManager:
             is_sound = step.grad_norm is not None and not self._stepper.barren_steps
             self.history.review(is_calm=is_sound and self._stepper.detector.is_calm(step.step) and not self._exploded())
 
-    def ranks_meet(self, all_ranks_save: bool) -> bool:
-        """Whether the ranks of DDP must scan before the save that may come now, and `share` after it."""
+    def plan_joint_save(self, all_ranks_save: bool) -> bool:
+        """Notes whether all ranks take part in the next save. Returns whether they scan first and `share` after."""
         self._all_ranks_save = all_ranks_save and not self._saves_together
         return self._all_ranks_save
 
@@ -154,6 +154,7 @@ class CheckpointManager:
         return self._stepper.detector.explosion()
 
     def _save(self, before_save: Callable[[], None], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Scans the weights, and saves a checkpoint unless they are not finite."""
         context, trainer = self._context, self._context.trainer
         if self.is_saving:
             return call(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Saves the last finished step when a signal or an exception is about to end the run.
 
-A rescue holds that step as an unbroken run would have gone on from it, or it is not written. It only adds: it deletes
-no checkpoint, and writes over none that is good.
+A rescue holds that step as an unbroken run would have gone on from it, or it is not written. It writes over no good
+scheduled checkpoint, and retention never lets one go for its sake.
 """
 
 import io
@@ -46,11 +46,13 @@ class Rescued:
         checkpoint: The one that holds them; `None` if there is none.
         not_saved: Why there is none.
         inexact: Why a run that is resumed from it will differ from an unbroken one.
+        has_raised: The save broke off on this rank, so the others may be waiting in any of its collective calls.
     """
 
     checkpoint: Path | None = None
     not_saved: str = ""
     inexact: str = ""
+    has_raised: bool = False
 
 
 class Rescue:
@@ -73,7 +75,7 @@ class Rescue:
     def is_hindered(self) -> bool:
         """Whether this rank cannot save now, but may be able to when another step has ended."""
         with suppress(Exception):
-            return self.has_work() and not self._manager.current_save() and bool(self._passing_obstacle())
+            return self.has_work() and not self._manager.current_save() and bool(self._temporary_obstacle())
         return False
 
     def is_name_taken(self) -> bool:
@@ -106,10 +108,10 @@ class Rescue:
         except Exception as error:
             may_quote_a_row = context.journal.is_tracked() and not isinstance(error, OSError)
             words = type(error).__name__ if may_quote_a_row else exception_line(error)
-            return Rescued(not_saved=f"the save raised {words}")
+            return Rescued(not_saved=f"the save raised {words}", has_raised=True)
         return rescued
 
-    def as_it_stands(self) -> Rescued:
+    def outcome_after_loop(self) -> Rescued:
         """After the loop, where the ranks no longer meet."""
         if save := self._manager.current_save():
             return Rescued(checkpoint=save.target)
@@ -131,7 +133,7 @@ class Rescue:
             manager.use_as_rescue(save, inexact)
             return self._outcome(inexact)
 
-        obstacles = ranks.gather(self._damage(failed_in) or self._passing_obstacle())
+        obstacles = ranks.gather(self._damage(failed_in) or self._temporary_obstacle())
         if obstacle := next(filter(None, obstacles), ""):
             return Rescued(not_saved=obstacle)
         is_alone = ranks.world < self._context.ranks.world
@@ -143,17 +145,21 @@ class Rescue:
 
     def _write(self, inexact: str, is_alone: bool) -> None:
         trainer, target = self._trainer, self._target()
-        with ExitStack() as stack:
-            if trainer.args.should_save and not target.exists():
-                stack.callback(_remove_if_unfinished, target)
-            if is_alone:
-                stack.enter_context(saving.without_other_ranks(trainer))
-            stack.enter_context(self._last_step.rewound())
-            stack.enter_context(self._manager.rescuing(self._last_step.pending(), inexact, together=not is_alone))
-            saving.save_unscheduled(trainer, self._trial)
-            if not is_alone:  # a callback may make a collective call
-                with suppress(Exception):  # the checkpoint is complete, and a callback may be what ended the run
-                    saving.announce_checkpoint(trainer)
+        is_new = not target.exists()
+        try:
+            with ExitStack() as stack:
+                if is_alone:
+                    stack.enter_context(saving.without_other_ranks(trainer))
+                stack.enter_context(self._last_step.rewound())
+                stack.enter_context(self._manager.rescuing(self._last_step.pending(), inexact, together=not is_alone))
+                saving.save_unscheduled(trainer, self._trial)
+                if not is_alone:  # a callback may make a collective call
+                    with suppress(Exception):  # the checkpoint is complete, and a callback may be what ended the run
+                        saving.announce_checkpoint(trainer)
+        except BaseException:
+            if is_new and trainer.args.should_save:
+                _remove_if_unfinished(target)
+            raise
 
     def _outcome(self, inexact: str) -> Rescued:
         save = self._manager.current_save()
@@ -186,7 +192,7 @@ class Rescue:
             return "the weights are not finite"
         return "" if weight_scans.optimizer_is_finite(context) else "the optimizer's state is not finite"
 
-    def _passing_obstacle(self) -> str:
+    def _temporary_obstacle(self) -> str:
         edits_early = engines.edits_in_backward(self._trainer) and not self._context.engine.steps_in_backward
         if edits_early and self._stepper.recorder.batches:
             return "the weights may be half updated"

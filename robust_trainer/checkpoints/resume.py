@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..guard.context import Context
 from ..incidents import Incident, Severity, fault, finding
+from ..messages.check_skipped import check_skipped
 from ..messages.resume import files_have_changed
-from ..messages.skipped import check_skipped
 from ..runtime.text import listed
 from ..upstream.transformers import layout, saving
 from . import saved_tensors

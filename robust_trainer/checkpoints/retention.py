@@ -1,4 +1,4 @@
-"""Decides which checkpoints may be deleted. It is a pure function, and nothing else in the package makes that choice.
+"""Decides which checkpoints may be deleted. It is a pure function, whose answer `history.py` carries out.
 
 It keeps what stock keeps under `save_total_limit`, and beside that:
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..guard.context import Context
 from ..incidents import Incident, finding
-from ..messages.skipped import check_skipped
+from ..messages.check_skipped import check_skipped
 from ..step import weight_scans
 from ..step.decision import Skips
 from ..step.step import Fault, Stepper

@@ -41,7 +41,7 @@ def flaw(context: Context, files: Iterable[Path], known_finite: Collection[Path]
                     if name not in packed and _is_non_finite(context, name, saved, live):
                         return f"{name} in {file.name} holds NaN or Inf"
         except DamagedFile as error:
-            if not own_loader and not layout.is_engines(file.name):  # those hold objects that only their loader knows
+            if not own_loader and not layout.is_fsdp_file(file.name):  # those hold objects that only their loader knows
                 return f"{file.name} is damaged, and does not load ({shorten(str(error), 120)})"
         except OSError as error:
             failed_read = error

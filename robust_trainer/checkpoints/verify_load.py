@@ -15,8 +15,8 @@ from torch import nn
 
 from ..guard.context import Context
 from ..incidents import Incident, Severity
+from ..messages.check_skipped import check_skipped
 from ..messages.resume import weights_did_not_arrive, weights_were_not_saved
-from ..messages.skipped import check_skipped
 from ..runtime.randomness import undisturbed
 from ..upstream import engines, user_code
 from ..upstream.torch.tensors import plain_name, readable, state_of

@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from .. import checks
 from ..incidents import Incident, as_json
-from ..messages.skipped import check_skipped
+from ..messages.check_skipped import check_skipped
 from ..runtime.randomness import undisturbed
 from ..runtime.ranks import Ranks
 from ..upstream.transformers.seams import Seams

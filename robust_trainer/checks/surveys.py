@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..data.table import Block, Table
 from ..incidents import Incident
-from ..messages.skipped import check_skipped
+from ..messages.check_skipped import check_skipped
 
 
 class BlockReader(NamedTuple):

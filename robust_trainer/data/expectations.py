@@ -91,7 +91,7 @@ def expectations(trainer: Trainer) -> Expectations:
         vocabulary=language_model.vocabulary(model) if text_only and upstream_forward else None,
         classes=classes,
         upstream_loss=upstream_loss,
-        certain=text_only and upstream_loss and collation.reads_every_row(trainer),
+        certain=text_only and upstream_loss and collation.upstream_picks_rows_and_labels(trainer),
         collation=None if collation.has_own_loader(trainer) else collation.collation(trainer.data_collator),
         kept=named if trainer.args.remove_unused_columns else None,
         named=named,

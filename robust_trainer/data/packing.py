@@ -7,7 +7,7 @@ import numpy as np
 from datasets import Dataset
 
 from ..incidents import Incident, finding
-from ..messages.skipped import check_skipped
+from ..messages.check_skipped import check_skipped
 from . import wrapped_packing
 from .matching import Difference, Matcher
 from .table import Table

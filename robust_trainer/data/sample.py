@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..messages.skipped import step_aside_on_error
+from ..messages.check_skipped import step_aside_on_error
 from ..upstream.kinds import Trainer, is_rl, tokenizer_of
 from ..upstream.transformers import collation, language_model
 from ..upstream.trl import chat

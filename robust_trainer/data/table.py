@@ -19,7 +19,7 @@ from datasets import Dataset
 from datasets.utils import tqdm
 from numpy.typing import NDArray
 
-from ..messages.skipped import step_aside_on_error
+from ..messages.check_skipped import step_aside_on_error
 from ..upstream.datasets import row_order
 from ..upstream.transformers.collation import Cut
 from ..upstream.trl import batch_formats, preferences

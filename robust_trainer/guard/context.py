@@ -14,7 +14,7 @@ from ..checks.surveyor import Surveyor
 from ..config import GuardConfig
 from ..data.search import RowSearch
 from ..incidents import Incident
-from ..messages.skipped import check_skipped
+from ..messages.check_skipped import check_skipped
 from ..runtime.ranks import Ranks
 from ..upstream.engines import engine_of
 from ..upstream.kinds import Trainer
@@ -25,7 +25,7 @@ from ..upstream.trl.chat import TemplatedDataset
 from ..upstream.trl.preparing import Preparation
 from ..weights.save_observer import SaveObserver
 from ..weights.scan import Baseline
-from .journal import History, Journal
+from .journal import IncidentHistory, Journal
 
 Phase = Literal[
     "set-up",
@@ -70,14 +70,14 @@ class Memory:
     baseline: Baseline | None = None
     batches_tracked: dict[str, int] = field(default_factory=dict)
     save_observer: SaveObserver | None = None
-    history: History = field(default_factory=History)
+    history: IncidentHistory = field(default_factory=IncidentHistory)
     last_good: Path | None = None
     rotation: RotationSwitch = field(default_factory=RotationSwitch)
     too_large: dict[str, float] = field(default_factory=dict)
 
     def begin_run(self) -> None:
         """Forgets the last run."""
-        self.history = History()
+        self.history = IncidentHistory()
         self.baseline = None
         self.last_good = None
         self.too_large.clear()

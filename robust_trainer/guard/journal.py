@@ -36,7 +36,7 @@ _RECOVERIES: tuple[Code, ...] = (
 
 
 @dataclass
-class History:
+class IncidentHistory:
     """What a run has recorded so far. It outlives `train()`, so that a later evaluation repeats no warning.
 
     Attributes:
@@ -99,7 +99,7 @@ class Journal:
     config: GuardConfig
     output_dir: Path
     is_main: bool
-    history: History = field(default_factory=History)
+    history: IncidentHistory = field(default_factory=IncidentHistory)
     listener: Callable[[Incident], None] = lambda _: None
     has_tracker_callback: Callable[[], bool] = lambda: False
 

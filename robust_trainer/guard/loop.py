@@ -22,7 +22,7 @@ from ..checks.base import Resumed
 from ..checks.data.steps import asks_for_steps
 from ..hardware import nan_safe
 from ..incidents import KNOWN_CODES, TrainingFault, finding
-from ..messages.skipped import check_skipped, unguarded
+from ..messages.check_skipped import check_skipped, unguarded
 from ..messages.steps import all_steps_skipped
 from ..monitor import endings
 from ..monitor.run_monitor import RunMonitor
@@ -65,6 +65,7 @@ class Loop:
         self._rate_loaded: float | None = None
 
     def run(self, upstream_loop: Callable[[], TrainOutput]) -> TrainOutput:
+        """Runs upstream's loop with the seams attached, and has the finished steps saved if it raises."""
         context = self._context
         self._monitor.begin_loop()
         context.checks.call_once("before_wrapping")
@@ -77,7 +78,6 @@ class Loop:
                 nan_safe.attach(seams, context.trainer)
             try:
                 output = upstream_loop()
-                context.checks.exchange()
             except NoSteps:
                 context.trainer.is_in_train = False
                 return TrainOutput(global_step=0, training_loss=0.0, metrics={"train_loss": 0.0, SKIPPED_STEPS: 0})
@@ -154,6 +154,7 @@ class Training:
         self._takes_no_step = False
 
     def begin(self, resumed: Resumed | None) -> None:
+        """Attaches the seams of a step, starts the checks, and does what a rescue has left pending."""
         context, seams, origin = self._context, self._seams, self._call.origin
         trainer = context.trainer
         upstream_step_end = seams.current(Seam.STEP_END)
@@ -166,6 +167,7 @@ class Training:
         seams.around(Seam.STEP_END, self._step_end)
         seams.around(Seam.EVALUATE, self._evaluate)
         self._logs.attach(seams, before_final_log=self._finish)
+        seams.around(Seam.ON_TRAIN_END, self._on_train_end)
         self.checkpoints.attach(seams, before_save=self.stop.before_save)
 
         known_codes = set().union(*context.ranks.gather(KNOWN_CODES))
@@ -177,7 +179,7 @@ class Training:
         if not context.ranks.any(user_code.has_callback(trainer, "on_epoch_begin", "on_step_begin")):
             self._see_model()
         if resumed and origin.state.pending:
-            self._make_up(resumed.checkpoint, origin.state.pending, upstream_step_end)
+            self._run_pending_work(resumed.checkpoint, origin.state.pending, upstream_step_end)
         if resumed and context.steps_done >= trainer.state.max_steps:
             self._takes_no_step = trainer.control.should_training_stop = True
             message = f"{resumed.checkpoint} had already finished its run, so no step was taken."
@@ -194,7 +196,7 @@ class Training:
 
     def before_evaluation_batch(self) -> None:
         if self._is_evaluating:
-            self.stop.boundary()
+            self.stop.boundary("batch")
 
     def after_loop(self, output: TrainOutput) -> TrainOutput:
         self.stop.after_loop()
@@ -223,13 +225,13 @@ class Training:
                 self._context.checks.call_once("before_training")
             weight_scans.take_baseline(self._context)
 
-    def _make_up(self, checkpoint: Path, pending: list[str], upstream_step_end: Callable[..., Any]) -> None:
+    def _run_pending_work(self, checkpoint: Path, pending: list[str], upstream_step_end: Callable[..., Any]) -> None:
         """Evaluates and saves as the run would have at the rescued step, had it not been ended."""
         trainer = self._context.trainer
         arguments = training_loop.step_end_arguments(trainer, self._call.trial, self._call.ignored_keys)
         step_end = partial(upstream_step_end, *arguments)
         self._see_model()
-        with self._last_step.making_up(self._seams, checkpoint):
+        with self._last_step.running_pending_work(self._seams, checkpoint):
             trainer.control.should_evaluate = last_step.EVALUATION in pending and trainer.args.eval_strategy != "no"
             trainer.control.should_save = last_step.SAVE in pending and trainer.args.save_strategy != "no"
             if trainer.control.should_evaluate or trainer.control.should_save:
@@ -250,7 +252,7 @@ class Training:
             with context.progress.doing("data loading"), self.signals.interruptible(context.ranks.world == 1):
                 batches, num_items = self._data.window(call, *args, **kwargs)
         except Interrupt:
-            self.stop.now()
+            self.stop.rescue_and_end()
         except Exception:
             if context.ranks.world == 1:  # a check may know why the collator failed
                 self._see_model()
@@ -265,7 +267,7 @@ class Training:
         context, progress = self._context, self._context.progress
         is_called_by_loop = progress.phase == "training loop"
         if is_called_by_loop:
-            self.stop.boundary()
+            self.stop.boundary("batch")
         progress.batch = Argument.INPUTS.of(args, kwargs)
         progress.batches += 1
         if not self._has_had_batch:
@@ -315,14 +317,16 @@ class Training:
         is_due = saving.is_due(context.trainer, after_step=result is not None)
         self._log_evaluate_save(partial(call, *args, **kwargs), result, all_ranks_save=is_due)
         self._last_step.note_settled()
-        self.stop.boundary(after_step=True)
+        self.stop.boundary("step end")
 
     def _log_evaluate_save(self, upstream: Callable[[], Any], result: Result | None, all_ranks_save: bool) -> None:
         context, checkpoints = self._context, self.checkpoints
         with context.progress.doing("logging"), self._logs.closing_window():
-            ranks_meet = checkpoints.ranks_meet(all_ranks_save)
+            is_joint_save = checkpoints.plan_joint_save(all_ranks_save)
             faults = []
-            if (ranks_meet or (result and result.needs_scan)) and (bad_weights := weight_scans.scan_together(context)):
+            if (is_joint_save or (result and result.needs_scan)) and (
+                bad_weights := weight_scans.scan_together(context)
+            ):
                 faults.append(self.stepper.as_fault(bad_weights))
             if result and result.fault:
                 faults.append(result.fault)
@@ -341,7 +345,7 @@ class Training:
             if context.ranks.world > 1 and (control.should_save or control.should_evaluate):
                 context.progress.slow_until = context.steps_done
             upstream()
-            if ranks_meet:
+            if is_joint_save:
                 checkpoints.share()
 
     def _evaluate(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -349,7 +353,7 @@ class Training:
         if self._context.progress.phase != "logging":  # `eval_on_start`, or a callback's own call
             return call(*args, **kwargs)
         self._last_step.note_evaluation()
-        self.stop.boundary()
+        self.stop.boundary("evaluation")
         self._is_evaluating = True
         try:
             with self._context.progress.doing("evaluation"):
@@ -366,12 +370,24 @@ class Training:
         self.checkpoints.scan()
         if stepper.has_stepped and (diverged := stepper.detector.cut_short()):
             self.checkpoints.rollback.answer(stepper.as_fault(diverged))
-        self.checkpoints.close(has_finished=training_loop.has_finished(context.trainer))
+        has_finished = training_loop.has_finished(context.trainer)
+        self.checkpoints.close(has_finished)
         if done and skipped and not stepper.applied and (skipped >= done or not context.progress.first_step):
             context.journal.record(all_steps_skipped(step=done, count=skipped))
         context.checks.post(self._data.finish(), done)
         context.checks.call("on_end", done)
         context.checks.exchange()
+        if not has_finished and self.checkpoints.history.has_earlier_attempt_ahead():
+            # Under a limit of 1, upstream now deletes all but the best checkpoint.
+            context.memory.rotation.suspend(context.trainer.args)
+            self._seams.callback(context.memory.rotation.resume, context.trainer.args)
+
+    def _on_train_end(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The ranks meet for the last time. A callback may end their group, and the first may go on to upload."""
+        context = self._context
+        context.memory.rotation.resume(context.trainer.args)
+        context.checks.exchange()
+        return call(*args, **kwargs)
 
 
 def _sums_nan_safely(context: Context) -> bool:

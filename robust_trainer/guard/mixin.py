@@ -17,7 +17,7 @@ from ..checks.base import Check, validate
 from ..config import GuardConfig
 from ..data import origins
 from ..incidents import Incident
-from ..messages.skipped import unguarded
+from ..messages.check_skipped import unguarded
 from ..preflight import check as preflight
 from ..runtime.ranks import Ranks
 from ..step.metrics import is_guard_key

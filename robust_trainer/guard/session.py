@@ -12,7 +12,7 @@ from transformers.trainer_utils import TrainOutput
 
 from ..checkpoints import resume, rollback, verify_load
 from ..checks.runner import Runner
-from ..messages.skipped import unguarded
+from ..messages.check_skipped import unguarded
 from ..monitor.run_monitor import RunMonitor
 from ..step import evaluation, weight_scans
 from ..step.metrics import is_guard_key
@@ -166,7 +166,7 @@ class Session:
     def _checks(self) -> Runner:
         """The checks to call. Outside the loop the ranks may never meet again, so there each is on its own."""
         context = self.context
-        if self._loop:
+        if self._loop and not context.progress.is_over:
             return context.checks
         return context.runner(context.ranks.alone(), context.journal.record)
 

@@ -7,7 +7,7 @@ micro-batch, before a batch of an evaluation, or after a step.
 import time
 import traceback
 from contextlib import suppress
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from ..checkpoints.rescue import Rescue, Rescued
 from ..incidents import TrainingFault
@@ -51,22 +51,26 @@ class Stop:
         """A collective call has shown that some rank has a signal."""
         self._all_know = True
 
-    def boundary(self, after_step: bool = False) -> None:
-        """Saves the last finished step and ends the run, if a signal has come and this is a place to do so."""
-        if self._hindered_at is not None:
-            if after_step and self._context.steps_done > self._hindered_at:
-                self.now()
-        elif self._all_have_signal():
-            if not self._context.ranks.any(self._rescue.is_hindered()):
-                self.now()
-            self._hindered_at = self._context.steps_done
+    def boundary(self, place: Literal["batch", "evaluation", "step end"]) -> None:
+        """Saves the last finished step and ends the run, if a signal has come and a rescue is possible here.
+
+        A rescue that is hindered is tried again where all ranks are sure to come, until one more step has ended.
+        """
+        if not self._all_have_signal() or (self._hindered_at is not None and place == "batch"):
+            return
+        step = self._context.steps_done
+        if self._hindered_at is None:
+            self._hindered_at = step
+        is_last_try = place == "step end" and step > self._hindered_at
+        if is_last_try or not self._context.ranks.any(self._rescue.is_hindered()):
+            self.rescue_and_end()
 
     def before_save(self) -> None:
         """Lets a scheduled save go ahead, unless it would replace a checkpoint that stock, dead by now, had kept."""
         if self._all_have_signal() and self._context.ranks.any(self._rescue.is_name_taken()):
-            self.now()
+            self.rescue_and_end()
 
-    def now(self) -> NoReturn:
+    def rescue_and_end(self) -> NoReturn:
         """Saves the last finished step, and ends the run as the signal would have. Every rank must call this."""
         ranks = self._context.ranks
         self._context.progress.phase = "training loop"
@@ -74,13 +78,14 @@ class Stop:
         rescued = self._rescue.save()
         self._monitor.interrupted(number, rescued, speaks=ranks.rank == 0)
         self._rescue.upload(rescued)
-        with suppress(Exception):
-            ranks.any(False)  # the first rank to end makes the launcher end the others, so all must be done by then
+        if not rescued.has_raised:
+            with suppress(Exception):
+                ranks.any(False)  # the first rank to end makes the launcher end the others, so all must be done by then
         self._signals.end(number)
 
     def after_loop(self) -> None:
         """The loop has returned. A signal that is still waiting ends the process when `train()` does."""
-        self._monitor.rescued = self._rescue.as_it_stands()
+        self._monitor.rescued = self._rescue.outcome_after_loop()
 
     def after_fault(self, fault: TrainingFault) -> None:
         """A malformed row, unlike the guard's other errors, says nothing against the weights, so they are saved."""

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..guard.privacy import LEFT_OUT, WHY_LEFT_OUT, without_data
 from ..incidents import Incident
-from ..messages.skipped import check_skipped
+from ..messages.check_skipped import check_skipped
 from ..runtime.text import printable
 from ..upstream.transformers.trackers import has_tracker_callback, has_tracker_run
 

@@ -4,7 +4,7 @@ from ..checkpoints import rollback
 from ..guard.context import Context
 from ..guard.journal import graded
 from ..incidents import KNOWN_CODES, Incident
-from ..messages.skipped import unguarded
+from ..messages.check_skipped import unguarded
 from ..messages.training import setting_refused
 from ..upstream.transformers import training_loop
 from .rehearsal import rehearse

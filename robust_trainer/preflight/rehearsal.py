@@ -17,7 +17,7 @@ from ..data.sample import spread
 from ..data.table import Table
 from ..guard.context import Context, Progress
 from ..incidents import Incident, finding
-from ..messages.skipped import check_skipped
+from ..messages.check_skipped import check_skipped
 from ..messages.steps import row_lengths
 from ..probes.batches import batch_maker
 from ..probes.no_trace import no_trace

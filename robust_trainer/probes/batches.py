@@ -10,7 +10,7 @@ from typing import Any
 from datasets import Dataset
 
 from ..data.expectations import expectations, is_stored, is_stream
-from ..messages.skipped import step_aside_on_error
+from ..messages.check_skipped import step_aside_on_error
 from ..upstream.kinds import Trainer
 from ..upstream.transformers.collation import has_own_loader
 from .no_trace import no_trace

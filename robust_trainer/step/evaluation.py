@@ -14,7 +14,7 @@ from .oom_split import EvaluationSplitter
 from .rewards import Rewards, ScoredRollout
 
 
-class Training(Protocol):
+class EnclosingLoop(Protocol):
     """What an evaluation needs of the training loop in which it falls."""
 
     def blow_up(self) -> int | None:
@@ -31,7 +31,7 @@ class Training(Protocol):
 
 
 def evaluate(
-    context: Context, rewards: Rewards, loop: Callable[[], Any], prefix: str, training: Training | None
+    context: Context, rewards: Rewards, loop: Callable[[], Any], prefix: str, training: EnclosingLoop | None
 ) -> Any:
     """Runs upstream's evaluation `loop`, and adds the guard's keys to its metrics. Every rank must call this."""
     step = context.steps_done
@@ -73,7 +73,7 @@ class _Totals:
 class _BatchCounter:
     """Runs each batch of one evaluation, and counts its non-finite losses and rewards."""
 
-    def __init__(self, context: Context, rollouts: list[ScoredRollout], training: Training | None) -> None:
+    def __init__(self, context: Context, rollouts: list[ScoredRollout], training: EnclosingLoop | None) -> None:
         self._context = context
         self._rollouts = rollouts
         self._training = training

@@ -15,7 +15,7 @@ from .reading import Flags, Reading, read
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attempt:
+class StepAttempt:
     """How a step stands after its passes, and after a replay if it has had one.
 
     Attributes:
@@ -51,7 +51,7 @@ class GradientJudge:
         self._outside_weights = optimizer.OutsideWeights()
         self._callbacks_clean: bool | None = None  # unknown until they have met non-finite gradients
 
-    def judge(self, norm: Any, losses: list[Any], counts: Sequence[Any] = ()) -> Attempt:
+    def judge(self, norm: Any, losses: list[Any], counts: Sequence[Any] = ()) -> StepAttempt:
         """Reads a step. For a healthy one, this is the only host sync and the only collective."""
         context = self._context
         flags = Flags(
@@ -63,13 +63,13 @@ class GradientJudge:
         whole_norm = norm if in_engine else self._outside_weights.with_norm(self._trainer, norm)
         reading = read(context.ranks, whole_norm, losses, flags, counts)
         if not reading.ranks_with_bad_gradients:
-            return Attempt(reading=reading, norm=norm, gradients="finite")
+            return StepAttempt(reading=reading, norm=norm, gradients="finite")
         if self._is_overflow(reading):
-            return Attempt(reading=reading, norm=norm, gradients="overflow")
+            return StepAttempt(reading=reading, norm=norm, gradients="overflow")
 
         if not in_engine and engines.SKIP in context.engine.features:
             reading = self._by_elements(reading)  # a norm can overflow on gradients that are all finite
-        return Attempt(
+        return StepAttempt(
             reading=reading,
             norm=norm,
             gradients="non_finite" if reading.ranks_with_bad_gradients else "finite",
@@ -82,7 +82,7 @@ class GradientJudge:
             return self._context.ranks.any(user_code.intercepts_passes(self._trainer.model.modules()))
         return bool(self._callbacks_clean)
 
-    def after_callbacks(self, attempt: Attempt, version_before: object) -> Attempt:
+    def after_callbacks(self, attempt: StepAttempt, version_before: object) -> StepAttempt:
         """Judges again, since callbacks may clean or damage gradients. Those that only look cost no second pass."""
         if attempt.gradients == "overflow" or attempt.broken_off:
             return attempt
@@ -90,7 +90,7 @@ class GradientJudge:
             reading = self._by_elements(attempt.reading)
             self._callbacks_clean = not reading.ranks_with_bad_gradients
             if self._callbacks_clean:
-                return Attempt(reading=reading, norm=attempt.norm, gradients="finite")
+                return StepAttempt(reading=reading, norm=attempt.norm, gradients="finite")
             return attempt
 
         is_edited = version_before != optimizer.gradient_version(self._trainer)
@@ -99,7 +99,7 @@ class GradientJudge:
             return attempt
         reading = self._by_elements(attempt.reading)
         ranks = reading.ranks_with_bad_gradients
-        return Attempt(reading=reading, norm=attempt.norm, gradients="non_finite", ranks=ranks)
+        return StepAttempt(reading=reading, norm=attempt.norm, gradients="non_finite", ranks=ranks)
 
     def _is_overflow(self, reading: Reading) -> bool:
         """Whether an fp16 scaler is probing for the largest scale that fits. It skips such a step itself."""

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 from ..guard.context import Context
-from ..messages.skipped import check_skipped
+from ..messages.check_skipped import check_skipped
 from ..upstream import engines
 from ..upstream.torch.tensors import is_compiled
 from . import faulty_rows
-from .gradients import Attempt
+from .gradients import StepAttempt
 from .nan_source import NanSearch, NanSource
 from .recorder import Recorder
 
-Judge = Callable[[list[Any]], Attempt]  # clips new gradients as the loop would, and judges them with these losses
+Judge = Callable[[list[Any]], StepAttempt]  # clips new gradients as the loop would, and judges them with these losses
 
 
-def replay(context: Context, recorder: Recorder, first: Attempt, judge: Judge) -> Attempt:
+def replay(context: Context, recorder: Recorder, first: StepAttempt, judge: Judge) -> StepAttempt:
     """Replays the step. Where that cannot be done, or fails, the first attempt stands."""
     for obstacle in context.ranks.gather(recorder.obstacle()):
         if obstacle:
@@ -39,7 +39,7 @@ def replay(context: Context, recorder: Recorder, first: Attempt, judge: Judge) -
         return _run_again(context, recorder, second, judge, watch=True)
 
 
-def _run_again(context: Context, recorder: Recorder, before: Attempt, judge: Judge, watch: bool) -> Attempt:
+def _run_again(context: Context, recorder: Recorder, before: StepAttempt, judge: Judge, watch: bool) -> StepAttempt:
     try:
         batches = [micro_batch.loss_inputs() for micro_batch in recorder.batches]
         with NanSearch(context.trainer.model, batches) as search:

@@ -15,7 +15,7 @@ from ..curves.divergence import ORDINARY_RL_NORM, Detector
 from ..guard.context import Context
 from ..incidents import Incident
 from ..messages import steps as messages
-from ..messages.skipped import check_skipped
+from ..messages.check_skipped import check_skipped
 from ..upstream import deepspeed, engines
 from ..upstream.kinds import generates_in_step, is_rl
 from ..upstream.torch import optimizer
@@ -24,7 +24,7 @@ from ..upstream.transformers.seams import Args, Kwargs, Seam, Seams
 from . import weight_scans
 from .decision import Policy, Skips, decide
 from .faulty_rows import FaultyRows
-from .gradients import Attempt, GradientJudge
+from .gradients import GradientJudge, StepAttempt
 from .metrics import Meter
 from .oom_split import StepSplitter
 from .recorder import Recorder
@@ -87,7 +87,7 @@ class Stepper:
         self.applied = 0
         self.barren_steps = 0
         self._last_sound_step = 0
-        self._attempt: Attempt | None = None  # from the gradient norm until the decision
+        self._attempt: StepAttempt | None = None  # from the gradient norm until the decision
         self._result: Result | None = None  # from the decision until the end of the step
 
     def attach(self, seams: Seams) -> None:
@@ -127,7 +127,7 @@ class Stepper:
         self._attempt = self._examine(norm, partial(training_loop.clip_and_measure, self._trainer, call, args))
         return self._attempt.norm
 
-    def _examine(self, norm: Any, measure_again: Callable[[], Any] | None) -> Attempt:
+    def _examine(self, norm: Any, measure_again: Callable[[], Any] | None) -> StepAttempt:
         """Reads the step. `measure_again` gives the norm of a replay's gradients; without it there is no replay."""
         context = self._context
         recorder = self.recorder
@@ -183,7 +183,7 @@ class Stepper:
         step = self._decide(self._examine(norm, None), policy)
         return step.outcome != "skipped"
 
-    def _decide(self, attempt: Attempt, policy: Policy) -> Step:
+    def _decide(self, attempt: StepAttempt, policy: Policy) -> Step:
         """Decides on the update, leaves a `Result` for the loop, and records what there is to say."""
         reading = attempt.reading
         number = self._context.steps_done + 1
@@ -223,7 +223,7 @@ class Stepper:
         is_telling = self._rollouts.has_reward_signal or grad_norm > ORDINARY_RL_NORM
         return self.detector.observe(number, grad_norm if is_telling else None, loss)
 
-    def _count(self, step: Step, attempt: Attempt) -> None:
+    def _count(self, step: Step, attempt: StepAttempt) -> None:
         self._meter.add_gradients(faulty=attempt.gradients in ("healed", "non_finite"))
         if attempt.is_sound:
             self._last_sound_step = step.step
@@ -234,13 +234,13 @@ class Stepper:
         elif step.outcome != "overflow":
             self.barren_steps += 1
 
-    def _needs_scan(self, step: Step, attempt: Attempt) -> bool:
+    def _needs_scan(self, step: Step, attempt: StepAttempt) -> bool:
         if not attempt.is_sound:
             return attempt.gradients == "non_finite"
         # With a bad loss and no gradient, an optimizer may have used the gradients up during the backward pass.
         return self.applied == 1 or (step.loss is None and not step.grad_norm)
 
-    def _skip_limit(self, step: Step, attempt: Attempt) -> Fault:
+    def _skip_limit(self, step: Step, attempt: StepAttempt) -> Fault:
         incident = messages.too_many_skips(step=step.step, count=self.skips.in_a_row, blow_up=self.detector.blow_up())
         # Weights that give a non-finite loss are at fault themselves, unless it arose in the loss function.
         arose_in_loss = attempt.source is not None and attempt.source.kind == "loss"
@@ -248,7 +248,7 @@ class Stepper:
             return self.as_fault(incident, since=self._last_sound_step)
         return self.as_fault(incident, since=self._last_sound_step + 1)
 
-    def _incidents(self, step: Step, attempt: Attempt) -> list[Incident]:
+    def _incidents(self, step: Step, attempt: StepAttempt) -> list[Incident]:
         world = self._context.ranks.world
         reading = attempt.reading
         if step.outcome == "skipped" and attempt.gradients == "non_finite":
@@ -270,7 +270,7 @@ class Stepper:
             )
         return incidents
 
-    def _step_skipped(self, step: Step, attempt: Attempt) -> Incident:
+    def _step_skipped(self, step: Step, attempt: StepAttempt) -> Incident:
         """Words a skip. It scans the weights, so every rank must call it."""
         context = self._context
         source = attempt.source

@@ -137,7 +137,7 @@ def _being_trained(trainer: Trainer, weights: Weights) -> set[int]:
     if engines.engine_of(trainer).takes_model_apart:
         return trainable
     held = {id(weight) for weight in optimizer.held_weights(trainer)}
-    if not held or trainable <= held or optimizer.may_act_at_a_distance(trainer):
+    if not held or trainable <= held or optimizer.may_move_unheld_weights(trainer):
         return trainable
     return trainable & held
 

@@ -150,4 +150,4 @@ def _list_files(folder: Path) -> _Listing:
 
 
 def _model_files(files: _Listing) -> _Listing:
-    return {name: stat for name, stat in files.items() if layout.is_models(name)}
+    return {name: stat for name, stat in files.items() if layout.is_model_file(name)}

@@ -15,6 +15,8 @@ from huggingface_hub import HfApi
 import kit
 from kit.faults import On, logged, poisoned, stop_at, trained
 from kit.mishaps import RARELY, at, forked, saved_steps, sender
+from robust_trainer import TrainingFault
+from robust_trainer.checkpoints.inspect import inspect
 from robust_trainer.upstream.versions import ROTATES_BY_FUNCTION
 from tests.checkpoints.test_resume_identity import resumed
 from tests.report.folders import report
@@ -110,6 +112,46 @@ def test_the_earlier_attempt_goes_once_it_is_passed_or_the_run_has_finished():
     assert saved_steps() == [12]
     trained(save_steps=4, **settings | {"max_steps": 6})
     assert saved_steps() == [6]
+
+
+def test_upstreams_last_clean_up_spares_it_in_a_run_that_a_callback_has_only_paused():
+    for stop in (8, 4):
+        choosing("steps", stop, [stop_at(stop)]).train()
+    assert saved_steps() == [4, 8]
+
+
+def test_a_rescue_in_a_layout_of_the_scripts_own_stays():
+    class OwnFiles(kit.trainer_class("Trainer")):
+        def _save_checkpoint(self, model, trial):
+            folder = Path(f"out/checkpoint-{self.state.global_step}")
+            folder.mkdir(exist_ok=True)
+            torch.save(model.state_dict(), folder / "own.pt")
+
+    trainer = crashed([at("step_begin", 3, fail)], cls=OwnFiles, **RARELY)
+    assert Path(ending(trainer).details["checkpoint"], "own.pt").is_file()
+
+
+def test_a_run_condemns_no_checkpoint_in_another_folder():
+    trained(output_dir="shared", callbacks=[stop_at(4)], **LIMITED)
+    trainer = kit.make(
+        cls=poisoned("Trainer", range(5, 99)), guard={"max_consecutive_skips": 2, "replay": False}, **LIMITED
+    )
+    with pytest.raises(TrainingFault, match="skip_limit"):
+        trainer.train(resume_from_checkpoint="shared/checkpoint-4")
+    assert inspect(Path("shared/checkpoint-4")).is_good
+
+
+def test_a_checkpoint_that_has_been_deleted_is_not_called_the_last_good_one():
+    trainer = kit.make(save_total_limit=1, guard={"rescue": False}, **LIMITED)
+
+    def condemn():
+        trainer._guard_session._loop.training.checkpoints.history.condemn(8, "a later divergence began there")
+        fail()
+
+    trainer.add_callback(at("step_begin", 10, condemn))
+    with pytest.raises(LookupError):
+        trainer.train()
+    assert saved_steps() == [8] and "There is no checkpoint to resume from" in ending(trainer).message
 
 
 def test_a_fresh_folder_and_a_resume_hear_of_no_earlier_attempt():

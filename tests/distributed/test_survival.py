@@ -1,5 +1,6 @@
 """Signals, exceptions, memory and stalls on two ranks."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -102,6 +103,14 @@ def test_ranks_stop_within_an_evaluation_and_make_up_for_it(engine):
 
     ranks.run(job)
     assert saved_steps() == saved_steps("stock")
+
+
+def test_a_callback_may_end_the_ranks_group_when_training_ends():
+    def job(_):
+        trained("ddp", callbacks=[On(train_end=lambda **_: torch.distributed.destroy_process_group())])
+        os._exit(0)  # before the barrier with which the kit ends a job
+
+    assert ranks.launch(job) == [0, 0]
 
 
 @on_two_ranks

@@ -25,7 +25,7 @@ from robust_trainer import Check, TrainingFault, cli
 from robust_trainer.guard.privacy import without_data
 from robust_trainer.incidents import finding
 from robust_trainer.launch.check_only import vet
-from robust_trainer.messages.skipped import check_skipped
+from robust_trainer.messages.check_skipped import check_skipped
 from robust_trainer.runtime.text import quoted
 
 with contextlib.suppress(ImportError):

@@ -13,7 +13,7 @@ from ...data.documents import BOUNDARIES, packed_rows, shared_content
 from ...data.expectations import as_info_if_unused, datasets_of, is_used, preparations_of
 from ...data.table import Table
 from ...incidents import Incident, defaults
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...upstream import datasets
 from ...upstream.kinds import is_sft
 from ...upstream.transformers import collation

@@ -23,7 +23,7 @@ from ...data.matching import occurrences
 from ...data.row_fingerprints import row_fingerprints
 from ...data.table import PER_TOKEN, Array, Table
 from ...incidents import TRAINING_SET, Incident, defaults
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...upstream import datasets, user_code
 from ...upstream.kinds import is_rl
 from ...upstream.transformers import collation, training_loop

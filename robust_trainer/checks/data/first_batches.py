@@ -13,7 +13,7 @@ from ...data.special_tokens import special_tokens
 from ...data.table import IGNORED, Array
 from ...incidents import Incident, defaults
 from ...messages import data as data_messages
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...probes.batches import preview_batches
 from ...upstream.transformers import collation
 from ...upstream.transformers.seams import Seams

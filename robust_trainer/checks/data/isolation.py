@@ -14,7 +14,7 @@ from ...data.documents import BOUNDARIES, packed_rows
 from ...data.expectations import Expectations, expectations, is_stored
 from ...data.table import KNOWN, Table
 from ...incidents import Incident, defaults
-from ...messages.skipped import CannotCheck, check_skipped, step_aside_on_error
+from ...messages.check_skipped import CannotCheck, check_skipped, step_aside_on_error
 from ...probes.batches import batch_maker
 from ...probes.no_trace import no_trace
 from ...upstream import user_code

@@ -15,7 +15,7 @@ from ...data.flaws import Flaw, malformed_row, merged, outside_the_vocabulary
 from ...data.table import Block, Table
 from ...incidents import TRAINING_SET, Incident, defaults
 from ...messages import data as data_messages
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...upstream import datasets, user_code
 from ...upstream.kinds import is_preference
 from ...upstream.trl.preferences import Pairing, pairing

@@ -21,7 +21,7 @@ from ...data.expectations import (
 )
 from ...data.table import Table
 from ...incidents import TRAINING_SET, Incident, defaults
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...upstream import datasets
 from ...upstream.kinds import is_sft
 from ...upstream.transformers import collation

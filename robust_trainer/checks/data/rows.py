@@ -19,7 +19,7 @@ from ...data.expectations import (
 from ...data.flaws import Flaw, RowRules, merged
 from ...data.table import Array, Block, Table
 from ...incidents import Incident, defaults
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...upstream import datasets
 from ...upstream.transformers import collation
 from ...upstream.trl.preparing import Preparation

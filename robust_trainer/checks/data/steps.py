@@ -1,4 +1,4 @@
-"""Checks that the training data holds one batch. In `train()`, the loop finds that out, with these functions."""
+"""Checks that the training data holds one batch. In `train()`, `step/data_supply.py` calls these functions."""
 
 from collections.abc import Iterator, Sized
 from typing import Any
@@ -8,7 +8,7 @@ from transformers.trainer_utils import has_length
 
 from ...incidents import Incident, defaults
 from ...messages import data as data_messages
-from ...messages.skipped import step_aside_on_error
+from ...messages.check_skipped import step_aside_on_error
 from ...upstream.kinds import Trainer, is_rl
 from ...upstream.transformers import training_loop
 from ..base import Check, Run

@@ -17,7 +17,7 @@ from ...data.expectations import Expectations, datasets_of, expectations, is_str
 from ...data.flaws import Flaw, RowRules, malformed_row
 from ...data.table import Table
 from ...incidents import TRAINING_SET, Incident, defaults
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...upstream.transformers import collation, data_order
 from ...upstream.transformers.seams import Seams
 from ..base import Run

@@ -10,7 +10,7 @@ from ...data import origins
 from ...data.expectations import is_stored
 from ...data.sample import Rendered, conversations, text_of
 from ...incidents import TRAINING_SET, Incident, defaults
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...runtime.text import quoted
 from ...upstream.kinds import is_rl
 from ...upstream.trl import chat

@@ -2,7 +2,7 @@
 
 from ...hardware.selfcheck import quick_check
 from ...incidents import Incident, defaults
-from ...messages.skipped import step_aside_on_error
+from ...messages.check_skipped import step_aside_on_error
 from ..base import Check, Run
 
 

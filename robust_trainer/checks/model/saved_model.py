@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...incidents import NAMED, Incident, defaults
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...runtime.text import listed, quoted, shorten
 from ...upstream import engines, peft
 from ...upstream.transformers import saving

@@ -38,7 +38,7 @@ def _frozen(run: Run) -> Iterator[Incident]:
 
 def _foreign_optimizer(run: Run) -> Iterator[Incident]:
     held = {id(weight) for weight in optimizer.held_weights(run.trainer)}
-    if not held or engines.updates_during_backward(run.trainer) or optimizer.may_act_at_a_distance(run.trainer):
+    if not held or engines.updates_during_backward(run.trainer) or optimizer.may_move_unheld_weights(run.trainer):
         return
     if not any(id(weight) in held for weight in run.model.parameters()) and not _trains_elsewhere(run):
         message = (

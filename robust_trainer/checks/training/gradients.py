@@ -14,7 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...incidents import NAMED, Incident, defaults
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...runtime.text import listed
 from ...upstream import engines, peft
 from ...upstream.torch import optimizer

@@ -13,7 +13,7 @@ import torch
 from ...data.table import IGNORED
 from ...incidents import Incident, defaults
 from ...messages import training as messages
-from ...messages.skipped import check_skipped
+from ...messages.check_skipped import check_skipped
 from ...upstream import user_code
 from ...upstream.torch.autograd import LossGraph, Term
 from ...upstream.transformers import collation, language_model, training_loop

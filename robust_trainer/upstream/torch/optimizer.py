@@ -104,7 +104,7 @@ class OutsideWeights:
         return torch.hypot(local(torch.as_tensor(norm)).to(extra.device, torch.float32), extra.float())
 
 
-def may_act_at_a_distance(trainer: Trainer) -> bool:
+def may_move_unheld_weights(trainer: Trainer) -> bool:
     """Whether weights that the optimizer does not hold may still move: by a `step` of the user's own, or by hooks."""
     if has_gradient_hooks(trainer.model):
         return True

@@ -126,7 +126,7 @@ def has_own_loader(trainer: Trainer) -> bool:
     return user_code.overrides(trainer, *loaders, "_prepare_inputs")
 
 
-def reads_every_row(trainer: Trainer) -> bool:
+def upstream_picks_rows_and_labels(trainer: Trainer) -> bool:
     """Whether upstream's own code picks the rows, and hands them to a loss that fails on a label that it lacks."""
     picking = "_get_train_sampler", "_get_eval_sampler", "get_eval_dataloader", "evaluate", "evaluation_loop"
     passing = "get_batch_samples", "_prepare_input", "training_step", "prediction_step"

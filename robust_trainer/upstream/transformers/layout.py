@@ -84,7 +84,7 @@ def is_random_state(name: str) -> bool:
     return re.fullmatch(_RANDOM_STATE, name) is not None
 
 
-def is_engines(name: str) -> bool:
+def is_fsdp_file(name: str) -> bool:
     """Whether FSDP has written this file, with objects that only its own loader knows."""
     return re.fullmatch(_ENGINES, name) is not None
 
@@ -170,7 +170,7 @@ def has_engine_shards(path: Path) -> bool:
     return any(path.glob("global_step*/*")) or any(path.glob("pytorch_model_fsdp*"))
 
 
-def is_models(name: str) -> bool:
+def is_model_file(name: str) -> bool:
     """Whether a load of the saved model reads this file."""
     return bool(_MODEL.fullmatch(name) or (_SETTINGS.fullmatch(name) and name != TRAINER_STATE))
 

@@ -55,6 +55,7 @@ class Seam(Enum):
     ON_LOG = "callback_handler.on_log"
     ON_EVALUATE = "callback_handler.on_evaluate"
     ON_SAVE = "callback_handler.on_save"
+    ON_TRAIN_END = "callback_handler.on_train_end"
     ROLLOUT = "_generate_and_score_completions"
     REWARDS = "_calculate_rewards"
 

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from ...incidents import fault
 from ...messages import data as data_messages
-from ...messages.skipped import CannotCheck
+from ...messages.check_skipped import CannotCheck
 from .. import unsloth, user_code
 from ..datasets import row_order, stored_places
 from ..kinds import Trainer, is_rl, is_sft
