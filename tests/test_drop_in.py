@@ -3,6 +3,7 @@ import gc
 import inspect
 import pickle
 import random
+import shutil
 import subprocess
 import sys
 import weakref
@@ -42,7 +43,9 @@ def test_a_healthy_run_is_bit_identical_and_quiet(kind, caplog):
         )
         return trainer, generators()
 
-    (stock, after_stock), (ours, after_ours) = run(True), run(False)
+    stock, after_stock = run(True)
+    shutil.rmtree(stock.args.output_dir)
+    ours, after_ours = run(False)
     same_run(stock, ours)
     assert after_stock == after_ours
     assert stock.args.to_dict() | {"logging_dir": 0} == ours.args.to_dict() | {"logging_dir": 0}  # it holds the time

@@ -141,7 +141,7 @@ class Training:
 
         meter = Meter(trainer.args.logging_nan_inf_filter, trainer.state.log_history)
         rollouts = RolloutCounter(context, meter, seams.enter_context(rewards.collected()))
-        self.stepper = Stepper(context, meter, rollouts, signalled=self.has_signal)
+        self.stepper = Stepper(context, meter, rollouts, has_signal=self.signals.has_come)
         self._logs = Logs(context, monitor, self.stepper, meter)
         self._last_step = LastStep(context, self.stepper.recorder)
         folder = saving.run_dir(trainer, call.trial)
@@ -189,7 +189,7 @@ class Training:
         return self.stepper.detector.blow_up()
 
     def has_signal(self) -> bool:
-        return self.signals.received is not None
+        return self.signals.has_come()
 
     def all_ranks_know_of_signal(self) -> None:
         self.stop.all_ranks_know()

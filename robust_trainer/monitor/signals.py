@@ -57,6 +57,10 @@ class Signals:
         self._fatal: int | None = None  # a signal that came while Ctrl-C was waiting, and that no script can catch
         self._is_interruptible = False
 
+    def has_come(self) -> bool:
+        """Whether a signal is waiting to be acted on."""
+        return self.received is not None
+
     def take(self) -> None:
         """Installs the handlers. Python allows that in the main thread only."""
         if self._replaced or threading.current_thread() is not threading.main_thread():

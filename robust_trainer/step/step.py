@@ -67,7 +67,9 @@ class Stepper:
         barren_steps: How many steps in a row have had no finite loss or gradients to learn from.
     """
 
-    def __init__(self, context: Context, meter: Meter, rollouts: RolloutCounter, signalled: Callable[[], bool]) -> None:
+    def __init__(
+        self, context: Context, meter: Meter, rollouts: RolloutCounter, has_signal: Callable[[], bool]
+    ) -> None:
         trainer = context.trainer
         self._context = context
         self._trainer = trainer
@@ -79,7 +81,7 @@ class Stepper:
         self.recorder = Recorder(trainer)
         self.detector = Detector(judge_loss=not is_rl(trainer))
         self._splitter = StepSplitter(context, self.recorder)
-        self._judge = GradientJudge(context, signalled)
+        self._judge = GradientJudge(context, has_signal)
         self._withholding = Seams(trainer)  # holds a wrapper while an update is being skipped
 
         self.skips = Skips()
