@@ -151,6 +151,7 @@ def test_a_huge_file_is_refused_in_one_line_without_being_read(name):
         file.truncate(8 << 30)
     command = [sys.executable, "-m", "robust_trainer", "report", name]
     result = subprocess.run(command, capture_output=True, text=True, preexec_fn=cap)
+    Path(name).unlink()  # or the search for broken checks would read it
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert "memory" not in result.stderr
 
