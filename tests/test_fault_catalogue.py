@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 
 from kit.catalogue import FAULTS, HEALTHY
@@ -45,6 +47,13 @@ MISSED = {
 def test_the_catalogue_has_its_size_and_no_case_twice():
     assert len(FAULTS) >= 40 and len(HEALTHY) >= 15
     assert len(CASES) == len({case.run for case in CASES.values()}) == len(FAULTS) + len(HEALTHY)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _loud_imports():
+    """These libraries warn when they are first imported, which would count against the subject that runs first."""
+    for name in ("bitsandbytes", "deepspeed"):
+        importlib.import_module(name)
 
 
 @pytest.mark.parametrize("title", [case.title for case in FAULTS])

@@ -178,7 +178,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_trainer.incidents import check_skipped
+from robust_trainer.messages.check_skipped import check_skipped
 
 def test_here():
     check_skipped("Here", KeyError())

@@ -221,7 +221,7 @@ SWEEP = [
     (own_check_that_quotes, train, "odd_row"),
     broken(own_check_that_raises, train, "check_skipped"),
     broken(own_state_that_raises_under_strict, train, "check_skipped"),
-    (file_that_a_row_names, train, "check_skipped"),
+    broken(file_that_a_row_names, train, "check_skipped"),
     broken(replay_that_raises, train, "check_skipped"),
     (crash, train, "run_crashed"),
     (dropped_turns, check, "template_drops_content"),
