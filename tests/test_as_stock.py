@@ -5,12 +5,11 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
-import transformers
-from huggingface_hub import HfApi
 from huggingface_hub.utils import filter_repo_objects
 
 import kit
 from kit.faults import poisoned, trained
+from kit.hub import route_uploads
 from robust_trainer import cli
 
 
@@ -27,12 +26,7 @@ def uploads(monkeypatch):
         done.set_result(None)
         return done
 
-    def no_repository(trainer, *_, **__):
-        vars(trainer).update(hub_model_id="nobody/nothing", push_in_progress=None)
-
-    monkeypatch.setattr(transformers.Trainer, "init_hf_repo", no_repository)
-    monkeypatch.setattr(HfApi, "upload_folder", upload)
-    monkeypatch.setattr(transformers.trainer, "upload_folder", upload, raising=False)
+    route_uploads(monkeypatch, upload)
     return sent
 
 

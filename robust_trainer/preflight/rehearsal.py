@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from ..data.expectations import is_stored, is_stream
+from ..data.expectations import is_stream, token_table
 from ..data.sample import spread
-from ..data.table import Table
 from ..guard.context import Context, Progress
 from ..incidents import Incident, finding
 from ..messages.check_skipped import check_skipped
@@ -215,7 +214,7 @@ class _Rehearsal:
 def _longest_rows(trainer: Trainer, count: int) -> list[int]:
     """The numbers of the longest rows: of all rows if their tokens are stored, and else of a sample."""
     dataset = trainer.train_dataset
-    if is_stored(dataset) and "input_ids" in (table := Table(dataset)).types:
+    if (table := token_table(dataset)) is not None:
         return list(np.argsort(-table.lengths(), kind="stable")[:count].tolist())
     with batch_maker(trainer) as collate:
         batches = ((number, collate([number])) for number in spread(len(dataset), max(_MEASURED_ROWS, count)))

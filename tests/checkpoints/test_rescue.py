@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from huggingface_hub import HfApi
 
 import kit
 from kit.faults import On, logged, poisoned, stop_at, trained
+from kit.hub import route_uploads
 from kit.mishaps import RARELY, at, forked, saved_steps, sender
 from robust_trainer import TrainingFault
 from robust_trainer.checkpoints.inspect import inspect
@@ -384,12 +384,7 @@ def test_a_rescue_reaches_the_hub_although_an_upload_is_under_way(monkeypatch, b
         job.folder = folder_path
         return job
 
-    def no_repository(trainer, *_, **__):
-        vars(trainer).update(hub_model_id="nobody/nothing", push_in_progress=None)
-
-    monkeypatch.setattr(transformers.Trainer, "init_hf_repo", no_repository)
-    monkeypatch.setattr(HfApi, "upload_folder", upload)
-    monkeypatch.setattr(transformers.trainer, "upload_folder", upload, raising=False)
+    route_uploads(monkeypatch, upload)
     monkeypatch.setattr("transformers.utils.hub.futures.wait", lambda jobs: [each.result() for each in jobs])
     Path("uploaded").touch()
     callbacks = [at("step_begin", 6, fail if by == "exception" else sender())]

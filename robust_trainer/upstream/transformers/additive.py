@@ -8,6 +8,7 @@ from torch import nn
 
 from .. import unsloth, user_code
 from ..kinds import Trainer, is_rl
+from ..torch.norms import BatchNorm
 from ..trl.batch_formats import IGNORED
 from . import language_model
 
@@ -61,7 +62,7 @@ def _models_loss_is_known(model: nn.Module) -> bool:
 
 
 def _normalises_over_rows(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) and (module.training or module.running_mean is None)
+    return isinstance(module, BatchNorm) and (module.training or module.running_mean is None)
 
 
 def _rl_obstacle(trainer: Any) -> str | None:
