@@ -79,6 +79,9 @@ class GuardConfig:
             When memory runs out, run the same batch again in smaller pieces.
         stall_seconds (`float`, *optional*):
             Time without progress before `stalled`. `None` learns it from the run, and is never under 10 minutes.
+        mend (`bool`, defaults to `True`):
+            Mend the wrong results that upstream's own code or defaults give. Off, they are warnings, and the run is
+            stock's.
     """
 
     enabled: bool = _setting("enabled", True)
@@ -93,6 +96,7 @@ class GuardConfig:
     rescue: bool = _setting("rescue", True)
     split_on_oom: bool = _setting("split_on_oom", True)
     stall_seconds: float | None = _setting("stall_seconds", None)
+    mend: bool = _setting("mend", True)
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self)):

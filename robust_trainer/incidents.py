@@ -120,6 +120,20 @@ class Incident:
         """The same incident at another severity than its code's default, where the evidence calls for that."""
         return replace(self, severity=severity)
 
+    @property
+    def is_mended(self) -> bool:
+        """Whether it reports a wrong result of upstream's that the guard has mended."""
+        return self.details.get("mended") is True
+
+    def as_mended(self, how: str) -> "Incident":
+        """The note that takes this warning's place once the guard has mended its fault.
+
+        It keeps the message's first line, which says what is wrong. `how` takes the place of the remedy.
+        """
+        problem = self.message.partition("\n")[0]
+        details = self.details | {"mended": True}
+        return replace(self, severity="info", message=f"{problem}\nMended: {how}", details=details)
+
     def __str__(self) -> str:
         body = "\n  ".join(printable(line) for line in (*self.message.split("\n"), *manual_entry(self.code)))
         return f"robust_trainer [{printable(self.code)}] step {self.step}: {body}"

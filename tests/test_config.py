@@ -21,6 +21,7 @@ def test_defaults():
         "rescue": True,
         "split_on_oom": True,
         "stall_seconds": None,
+        "mend": True,
     }
     with pytest.raises(dataclasses.FrozenInstanceError):
         GuardConfig().replay = False

@@ -31,6 +31,7 @@ LAYERS = [
     ["curves", "data", "probes", "weights", "hardware"],
     ["checks"],
     ["guard.privacy", "guard.journal", "guard.context"],
+    ["mends"],
     ["step"],
     ["checkpoints"],
     ["monitor", "preflight"],

@@ -81,6 +81,7 @@ class Run:
         preparations: What TRL did to each dataset when the trainer was built.
         given: The training set as TRL got it. Read it through `templated`.
         is_preview: The hook is called by `check()`, and no training follows.
+        is_rehearsal: That call is `check(rehearse=True)`, in which a check may run the user's code an extra time.
         resumed: The checkpoint that the run started from, if any.
         codes: The codes of the check that has this view, with their default severities.
         cache: The results of `once`.
@@ -95,6 +96,7 @@ class Run:
     preparations: Sequence[Preparation]
     given: TemplatedDataset
     is_preview: bool = False
+    is_rehearsal: bool = False
     resumed: Resumed | None = None
     codes: Mapping[str, Severity] = field(default_factory=dict)
     cache: dict[object, Any] = field(default_factory=dict)

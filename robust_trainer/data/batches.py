@@ -3,7 +3,6 @@
 Only the first few batches are read, so each verdict needs evidence that a healthy run could not give by chance.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,8 +16,6 @@ from .expectations import Expectations
 from .special_tokens import SpecialTokens
 from .table import IGNORED, Array
 
-_FEWEST_SHIFTED = 4  # labels
-_SHIFTED_SHARE = 0.9
 _FEWEST_WITHOUT_END = 3  # documents
 
 
@@ -96,8 +93,6 @@ class BatchEvidence:
         self._padding_labels = 0
         self._documents = 0
         self._with_double_bos = 0
-        self._shifted: Counter[str] = Counter()  # labels that equal the neighbouring token, by direction
-        self._could_be_shifted: Counter[str] = Counter()
         self._with_labels = 0  # documents, as are the next two
         self._with_stop = 0
         self._with_masked_stop = 0
@@ -114,7 +109,6 @@ class BatchEvidence:
             for ids, labels in row.documents():
                 if (ids == self.tokens.pad).all():
                     continue
-                self._add_shift(ids, labels)
                 self._add_start(ids, row)
                 self._add_ending(ids, labels)
 
@@ -134,12 +128,6 @@ class BatchEvidence:
         if trailing >= self.tokens.shortest_padding:
             return trailing
         return 0
-
-    def _add_shift(self, ids: Array, labels: Array) -> None:
-        differs = ids[:-1] != ids[1:]  # between two equal tokens, a shift would not show
-        for direction, label, token in (("left", labels[:-1], ids[1:]), ("right", labels[1:], ids[:-1])):
-            self._could_be_shifted[direction] += int(np.count_nonzero(differs & (label >= 0)))
-            self._shifted[direction] += int(np.count_nonzero(differs & (label == token)))
 
     def _add_start(self, ids: Array, row: BatchRow) -> None:
         bos = self.tokens.bos
@@ -169,10 +157,8 @@ class BatchEvidence:
     def findings(self, shifts_labels: bool = True) -> list[Incident]:
         """The batch faults. `shifts_labels` is false if the batches bring `shift_labels` of their own."""
         found = [self._eos_not_supervised(), self._double_bos()]
-        if self.expected.upstream_loss and shifts_labels:
-            if self._padding_labels:
-                found.append(padding_supervised(self._padding_labels, self.supervised))
-            found.append(self._labels_shifted())
+        if self.expected.upstream_loss and shifts_labels and self._padding_labels:
+            found.append(padding_supervised(self._padding_labels, self.supervised))
         return [incident for incident in found if incident is not None]
 
     def _eos_not_supervised(self) -> Incident | None:
@@ -202,21 +188,6 @@ class BatchEvidence:
             masked=masked,
             absent=absent,
         )
-
-    def _labels_shifted(self) -> Incident | None:
-        effects = {"left": "learns to predict the token after next", "right": "learns to repeat its input"}
-        for direction, effect in effects.items():
-            shifted = self._shifted[direction]
-            possible = self._could_be_shifted[direction]
-            if shifted >= _FEWEST_SHIFTED and shifted > _SHIFTED_SHARE * possible:
-                return finding(
-                    "labels_shifted",
-                    f"the labels in the first batches are the inputs shifted {direction} by one. The loss shifts them "
-                    f"itself, so the model {effect}.\nPass labels that line up with input_ids.",
-                    direction=direction,
-                    share=shifted / possible,
-                )
-        return None
 
     def _double_bos(self) -> Incident | None:
         doubled = self._with_double_bos

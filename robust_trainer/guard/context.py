@@ -163,7 +163,9 @@ class Context:
         self.rows = RowSearch(trainer, memory.preparations)
         self.checks = self.runner(self.ranks, self.journal.record)
 
-    def runner(self, ranks: Ranks, record: Callable[..., None], is_preview: bool = False) -> Runner:
+    def runner(
+        self, ranks: Ranks, record: Callable[..., None], *, is_preview: bool = False, is_rehearsal: bool = False
+    ) -> Runner:
         """A runner of the checks, which agrees with these `ranks` and hands their findings to `record`."""
         run = Run(
             trainer=self.trainer,
@@ -174,6 +176,7 @@ class Context:
             preparations=self.memory.preparations,
             given=self.memory.given,
             is_preview=is_preview,
+            is_rehearsal=is_rehearsal,
             warned_of=self.memory.history.warnings,
         )
         return Runner(run, ranks, record, self.memory.checks, self.memory.surveyor)

@@ -81,6 +81,8 @@ def graded(incident: Incident, severity: Mapping[str, str], *, strict: bool) -> 
     level = severity.get(incident.code, "error" if promoted else incident.severity)
     if level == "ignore":
         return None
+    if incident.is_mended:  # the fault that the user wants to hear of is gone
+        level = "info"
     return replace(incident, severity=cast(Severity, level), details=as_json(incident.details))
 
 
@@ -185,6 +187,8 @@ class Journal:
         if incident.severity == "warning":
             if self.history.warnings[incident.code] == 1:
                 logger.warning("%s", incident)
+        elif incident.is_mended:  # the result now differs from stock's, so each mend is printed
+            logger.warning("%s", incident)
         elif self.history.codes[incident.code] == 1:
             if printed:
                 logger.warning("%s", incident)

@@ -28,6 +28,7 @@ _LIBRARIES = {
     "typing_extensions",
     *(sys.stdlib_module_names - {"unittest"}),  # a mock is the user's
 }
+_HUB_CODE = "transformers_modules."  # where `trust_remote_code` imports it
 _MOST_WRAPPERS = 32  # an object may answer `__wrapped__` without end
 
 # Where torch keeps hooks, and the methods that do the same job.
@@ -93,6 +94,13 @@ def intercepts_passes(modules: Iterable[nn.Module]) -> bool:
     if any(is_users(hook) for hook in _hooks(nn.modules.module, _GLOBAL_PASS_HOOKS)):
         return True
     return any(_has_users_attachment(module, _PASS_HOOKS, ("forward",)) for module in modules)
+
+
+def runs_in_forward(model: nn.Module) -> bool:
+    """Whether a forward pass runs a script's code. The code that comes with a model from the Hub is no script's."""
+    modules = list(model.modules())
+    classes = {type(module) for module in modules if not type(module).__module__.startswith(_HUB_CODE)}
+    return intercepts_passes(modules) or any(is_users(cls.forward) for cls in classes)
 
 
 def makes_the_output(module: nn.Module) -> bool:

@@ -30,7 +30,6 @@ class FirstBatches(Check):
     codes = defaults(
         "eos_not_supervised",
         "padding_supervised",
-        "labels_shifted",
         "double_bos",
         "malformed_row",
         "no_supervised_tokens",

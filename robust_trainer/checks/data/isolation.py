@@ -63,6 +63,8 @@ class Isolation(ModelCheck):
             return []
         model = language_model.without_wrappers(trainer.model)
         device = trainer.args.device
+        if user_code.intercepts_passes(model.modules()):
+            return [check_skipped(self.name, "it would fire a hook of the script's")]
         if reason := language_model.why_not_runnable(model, device):
             return [check_skipped(self.name, reason)]
         if collation.has_own_loader(trainer):

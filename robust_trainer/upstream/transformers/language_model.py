@@ -1,5 +1,6 @@
 """What a model implies about its tokens, read through PEFT's and torch's wrappers."""
 
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
@@ -34,6 +35,12 @@ def without_wrappers(model: Any) -> Any:
             model = model._modules[inner.pop()]
         else:
             return model
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """A block in which compiled modules run eagerly, so that a probe's shapes do not enter their caches."""
+    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance
 
 
 def base_model(model: Any) -> Any:
@@ -181,10 +188,8 @@ def attention(model: Any) -> str:
 
 
 def why_not_runnable(model: Any, device: torch.device) -> str | None:
-    """Why one rank cannot run a forward pass of `model` by itself, unnoticed."""
+    """Why one rank cannot run a forward pass of `model` by itself."""
     parameters = list(model.parameters())
-    if user_code.intercepts_passes(model.modules()):
-        return "it would fire a hook of the script's, or a forward pass that the script has replaced"
     if unsloth.runs_forward(model):
         return "Unsloth compiles its kernels for the first pass that they meet, which must be one of training"
     if any(weight.is_meta or nn.parameter.is_lazy(weight) for weight in parameters):
