@@ -120,6 +120,10 @@ class Incident:
         """The same incident at another severity than its code's default, where the evidence calls for that."""
         return replace(self, severity=severity)
 
+    def at_step(self, step: int) -> "Incident":
+        """The same incident, dated to `step`."""
+        return replace(self, step=step)
+
     @property
     def is_mended(self) -> bool:
         """Whether it reports a wrong result of upstream's that the guard has mended."""

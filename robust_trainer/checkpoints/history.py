@@ -113,7 +113,7 @@ class CheckpointHistory:
         self._has_new_save = False
         if not self._context.trainer.args.should_save:
             return
-        with self._context.checks.optional("Deleting old checkpoints"):
+        with self._context.optional("Deleting old checkpoints"):
             if self._saved:
                 discard_previous(self._own[max(self._saved)])
             for each in retention.deletable(self._in_folder(), self._attempt(has_finished)):
@@ -175,7 +175,7 @@ class CheckpointHistory:
         self._failing[step] = reason
         self._note_last_good()
         path = self._own[step]
-        with self._context.checks.optional(f"Updating {STATE_FILE}"):
+        with self._context.optional(f"Updating {STATE_FILE}"):
             is_ours = self._context.trainer.args.should_save and self._is_in_folder(path)  # not a shared one elsewhere
             if is_ours and (path / STATE_FILE).is_file():
                 with suppress(ValueError):  # a file that cannot be used does not make its checkpoint good

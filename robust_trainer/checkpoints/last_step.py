@@ -147,7 +147,7 @@ class LastStep:
     def _sample_weights(self, complete: bool) -> None:
         self._weights = None
         if self._may_swap_weights():
-            with self._context.checks.optional(_SAMPLE):
+            with self._context.optional(_SAMPLE):
                 self._weights = WeightSample(self._trainer.model, complete)
 
     def _may_swap_weights(self) -> bool:

@@ -269,7 +269,8 @@ class CheckpointManager:
         self.history.add(save, is_final=flaw is not None or save.lacks_weights or self._stepper.detector.unhealed)
         if flaw is not None and self._warned_of is not save:
             self._warned_of = save
-            context.checks.post([_not_good(save.target, flaw, context.memory.last_good)], context.steps_done)
+            incident = _not_good(save.target, flaw, context.memory.last_good)
+            context.journal.record(incident.at_step(context.steps_done), local=True)
 
     def _load_best(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         best = Path(str(self._context.trainer.state.best_model_checkpoint))

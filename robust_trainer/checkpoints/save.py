@@ -80,7 +80,7 @@ class Save:
     def take_digests(self, by_user: bool) -> None:
         """Hashes this rank's files as they are now. The weight scan has not seen those that were written `by_user`."""
         before = self.state.files
-        with self._context.checks.optional(f"Taking the digests for {STATE_FILE}"):
+        with self._context.optional(f"Taking the digests for {STATE_FILE}"):
             files = with_retry(self._own_digests)
             if by_user:
                 self._drop_flawed(files, before)
@@ -142,7 +142,7 @@ class Save:
         return owner == self._context.ranks.rank
 
     def _store(self) -> None:
-        with self._context.checks.optional(f"Saving {STATE_FILE}"):
+        with self._context.optional(f"Saving {STATE_FILE}"):
             if self._has_state_file and self.target.is_dir():  # a callback may have moved it away
                 with_retry(lambda: self.state.write(self.target))
 

@@ -52,7 +52,7 @@ def flaw(context: Context, files: Iterable[Path], known_finite: Collection[Path]
 
 def _is_non_finite(context: Context, name: str, saved: torch.Tensor, live: Mapping[str, torch.Tensor]) -> bool:
     """Whether a saved tensor holds NaN or Inf that the live model does not hold by design."""
-    with context.checks.optional(SCAN):
+    with context.optional(SCAN):
         in_file = scan({name: saved}).get(name)
         if in_file is None:
             return False

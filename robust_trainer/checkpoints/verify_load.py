@@ -32,7 +32,8 @@ def load_and_verify(context: Context, checkpoint: Path, loader: Seam, load: Call
     with context.progress.doing("loading of a checkpoint"):
         result = load()
         if context.allows(engines.VERIFY_LOAD):
-            context.checks.post(_verify(context, checkpoint, loader), context.steps_done)
+            found = [each.at_step(context.steps_done) for each in _verify(context, checkpoint, loader)]
+            context.journal.record(*found, local=True)
             context.checks.exchange()
     return result
 
@@ -44,7 +45,7 @@ def _verify(context: Context, checkpoint: Path, loader: Seam) -> list[Incident]:
     # Weights that have no place yet may get one from a callback. A finished run is never thrown away for them.
     may_be_meant = user_code.has_callback(trainer) or saving.has_own_writer(trainer)
     is_fatal = loader is Seam.LOAD_WEIGHTS and not may_be_meant
-    with context.checks.optional(engines.VERIFY_LOAD), undisturbed(context.ranks.device):
+    with context.optional(engines.VERIFY_LOAD), undisturbed(context.ranks.device):
         return _complete(without_wrappers(trainer.model), checkpoint, "error" if is_fatal else "warning")
     return []
 

@@ -1,7 +1,7 @@
-"""Calls the checks, and alone deals with ignored codes, exceptions, agreement between ranks and saved state.
+"""Calls the checks, and alone deals with ignored codes, exceptions, evidence from several ranks and saved state.
 
-A finding waits here until the ranks next meet, so that all of them record it, and raise for it, together. No hook makes
-a collective, so ranks need not have the same checks. A single process never waits.
+Findings go to the journal, which keeps them until the ranks next meet. No hook makes a collective, so ranks need not
+have the same checks.
 """
 
 import functools
@@ -9,16 +9,16 @@ import importlib
 import inspect
 import json
 import pkgutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, get_args
 
 from .. import checks
+from ..guard.journal import Journal
 from ..incidents import Incident, as_json
 from ..messages.check_skipped import check_skipped
 from ..runtime.randomness import undisturbed
-from ..runtime.ranks import Ranks
 from ..upstream.transformers.seams import Seams
 from .base import Check, Findings, Part, Resumed, Run
 from .surveyor import Surveyor
@@ -64,21 +64,13 @@ class _Evidence(NamedTuple):
 class Runner:
     """The checks of one `train()` or `check()`.
 
-    `record` gets the findings of all ranks as its arguments. `added` is the trainer's own list of checks, which may
-    grow at any time.
+    It agrees with the ranks of its `journal`. `added` is the trainer's own list of checks, which may grow at any time.
     """
 
-    def __init__(
-        self,
-        run: Run,
-        ranks: Ranks,
-        record: Callable[..., None],
-        added: list[Check],
-        surveyor: Surveyor,
-    ) -> None:
+    def __init__(self, run: Run, journal: Journal, added: list[Check], surveyor: Surveyor) -> None:
         self._run = run
-        self._ranks = ranks
-        self._record = record
+        self._ranks = journal.ranks
+        self._journal = journal
         self._added = added
         self._surveyor = surveyor
         self._names: list[str] = []  # of all the checks so far, also those that are ignored or have raised
@@ -86,23 +78,22 @@ class Runner:
         self._by_hook: dict[Hook, list[_ActiveCheck]] = {}
         self._early_hooks_done: list[EarlyHook] = []
         self._saved_states: Mapping[str, Any] = {}
-        self._findings: list[Incident] = []
         self._evidence: list[_Evidence] = []
 
     @property
     def pending(self) -> bool:
         """Whether this rank has something for `exchange`."""
-        return bool(self._findings or self._evidence)
+        return bool(self._journal.waiting or self._evidence)
 
     def call_once(self, hook: EarlyHook) -> None:
         """Calls a hook that comes before training, unless that was done. Every rank must call this."""
         if hook in self._early_hooks_done:
             return
         with undisturbed(self._ranks.device):
-            self._call_checks(hook, 0)
+            found = self._call_checks(hook, 0)
             self._run.cache.clear()
             self._early_hooks_done.append(hook)
-            self.exchange()
+            self._exchange_with(found)
 
     def start(self, seams: Seams, resumed: Resumed | None, saved: Mapping[str, Any]) -> None:
         """Tells the checks that a training loop begins, and then gives them their `saved` states."""
@@ -114,39 +105,21 @@ class Runner:
 
     def call(self, hook: Hook, step: int, *args: Any) -> None:
         """Calls a hook on this rank. Its findings are dated to `step`."""
-        self._call_checks(hook, step, *args)
-        if self._ranks.world == 1 and self.pending:
-            self.exchange()
-
-    def post(self, findings: Iterable[Incident], step: int) -> None:
-        """Hands in findings that the core made on this rank."""
-        self._findings += [replace(finding, step=step) for finding in findings]
-        if self._ranks.world == 1:
-            self.exchange()
-
-    @contextmanager
-    def optional(self, title: str, *, user_check: bool = False) -> Iterator[None]:
-        """Runs a block that the run can do without: an exception in it becomes `check_skipped`."""
-        try:
-            yield
-        except Exception as error:
-            self.post([check_skipped(title, error, user_check=user_check)], self._run.steps_done)
+        found = self._call_checks(hook, step, *args)
+        if self._ranks.world == 1 and self._evidence:
+            found += self._conclude_evidence()
+        if found:
+            self._journal.record(*found, local=True)
 
     def exchange(self) -> None:
-        """Records what the ranks have found, and drops the checks that have raised on any. All ranks must call this."""
-        self._conclude_evidence()
-        own_findings = self._findings
-        self._findings = []
-        dropped_here = set(self._names) - {active.name for active in self._active}
-        by_rank = self._ranks.gather((own_findings, dropped_here))
-        self._drop({name for _, dropped in by_rank for name in dropped})
-        self._record(*_merged([findings for findings, _ in by_rank]))
+        """The ranks meet: they pool their evidence, drop the checks that have raised on any, and record together."""
+        self._exchange_with([])
 
     def states(self) -> dict[str, Any]:
         """What each check wants a checkpoint to keep, by its name."""
         states = {}
         for active in self._active:
-            with self.optional(f"Saving the state of {active.name}", user_check=active.is_users):
+            with self._optional(f"Saving the state of {active.name}", user_check=active.is_users):
                 state = json.loads(json.dumps(active.check.state_dict()))
                 if state is not None:
                     states[active.name] = state
@@ -160,45 +133,66 @@ class Runner:
 
     def _load_state(self, active: _ActiveCheck) -> None:
         if active.name in self._saved_states:
-            with self.optional(f"Restoring the state of {active.name}", user_check=active.is_users):
+            with self._optional(f"Restoring the state of {active.name}", user_check=active.is_users):
                 active.check.load_state_dict(self._saved_states[active.name])
 
-    def _call_checks(self, hook: Hook, step: int, *args: Any) -> None:
+    @contextmanager
+    def _optional(self, title: str, *, user_check: bool) -> Iterator[None]:
+        """An exception in the block becomes `check_skipped`, and the check goes on."""
+        try:
+            yield
+        except Exception as error:
+            skipped = check_skipped(title, error, user_check=user_check)
+            self._journal.record(skipped.at_step(self._run.steps_done), local=True)
+
+    def _exchange_with(self, found: list[Incident]) -> None:
+        concluded = self._conclude_evidence()
+        dropped_here = set(self._names) - {active.name for active in self._active}
+        self._drop(set().union(*self._ranks.gather(dropped_here)))
+        self._journal.record(*found, *concluded, local=True)
+        self._journal.exchange()
+
+    def _call_checks(self, hook: Hook, step: int, *args: Any) -> list[Incident]:
+        found = []
         if len(self._names) < len(built_in()) + len(self._added):
-            self._activate_new_checks(step)
+            found += self._activate_new_checks(step)
         for active in self._by_hook.get(hook, ()):
             if active.check.follows_steps or hook not in _STEP_HOOKS:
-                self._collect(active, step, getattr(active.check, hook), active.run, *args)
+                found += self._collect(active, step, getattr(active.check, hook), active.run, *args)
+        return found
 
-    def _collect(self, active: _ActiveCheck, step: int, produce: Callable[..., Findings], *args: Any) -> None:
-        """Calls a check's code and keeps what it yields. A check that raises is dropped."""
+    def _collect(self, active: _ActiveCheck, step: int, produce: Callable[..., Findings], *args: Any) -> list[Incident]:
+        """Calls a check's code, keeps the evidence that it yields and returns the findings. If it raises, it goes."""
+        found = []
         try:
             result = produce(*args)
             if isinstance(result, Incident):
                 result = [result]
             for item in result or ():
                 if isinstance(item, Incident):
-                    self._findings.append(replace(item, step=step, details=as_json(item.details)))
+                    found.append(replace(item, step=step, details=as_json(item.details)))
                 elif isinstance(item, Part | Survey):
                     self._evidence.append(_Evidence(source=active, step=step, item=item))
                 else:
                     raise TypeError(f"it yielded a {type(item).__name__}, where run.finding(...) is expected")
         except Exception as error:
-            skipped = check_skipped(active.name, error, user_check=active.is_users)
-            self._findings.append(replace(skipped, step=step))
+            found.append(check_skipped(active.name, error, user_check=active.is_users).at_step(step))
             self._drop({active.name})
+        return found
 
-    def _conclude_evidence(self) -> None:
+    def _conclude_evidence(self) -> list[Incident]:
         """Gathers the evidence of all ranks, and has each check draw its findings from it."""
         own_evidence = self._evidence
         self._evidence = []
         parts = self._surveyor.parts([evidence.item for evidence in own_evidence], self._ranks)
         by_rank = self._ranks.gather({part.key: part.value for part in parts})
+        found = []
         for evidence, part in zip(own_evidence, parts, strict=True):
             values = [by_key[part.key] for by_key in by_rank if part.key in by_key]
-            self._collect(evidence.source, evidence.step, part.conclude, values)
+            found += self._collect(evidence.source, evidence.step, part.conclude, values)
+        return found
 
-    def _activate_new_checks(self, step: int) -> None:
+    def _activate_new_checks(self, step: int) -> list[Incident]:
         """A check that is added late still gets its state, and the early hooks that it missed."""
         all_checks = [*(cls() for cls in built_in()), *self._added]
         new = [(self._register_name(check), check) for check in all_checks[len(self._names) :]]
@@ -213,10 +207,12 @@ class Runner:
             if not check.codes or any(map(self._run.config.wants, check.codes))
         ]
         self._set_active(self._active + wanted)
+        found = []
         for active in wanted:
             self._load_state(active)
             for hook in self._early_hooks_done:
-                self._collect(active, step, getattr(active.check, hook), active.run)
+                found += self._collect(active, step, getattr(active.check, hook), active.run)
+        return found
 
     def _register_name(self, check: Check) -> str:
         """A name that is taken gets the check's place among the added ones."""
@@ -241,17 +237,3 @@ class Runner:
 def _overrides(check: Check, hook: Hook) -> bool:
     function = getattr(getattr(check, hook), "__func__", None)
     return function is not getattr(Check, hook)
-
-
-def _merged(by_rank: list[list[Incident]]) -> list[Incident]:
-    """The findings of all ranks, each once. With several ranks, its `details` say which have made it."""
-    first: dict[tuple[str, int, str], Incident] = {}
-    ranks: dict[tuple[str, int, str], set[int]] = {}
-    for rank, findings in enumerate(by_rank):
-        for finding in findings:
-            key = (finding.code, finding.step, finding.message)
-            first.setdefault(key, finding)
-            ranks.setdefault(key, set()).add(rank)
-    if len(by_rank) == 1:
-        return list(first.values())
-    return [replace(finding, details=finding.details | {"ranks": sorted(ranks[key])}) for key, finding in first.items()]

@@ -1,7 +1,7 @@
 """What the parts of the guard share: for one call of the trainer, and from one call to the next."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -137,10 +137,7 @@ class Progress:
 
 
 class Context:
-    """The trainer, its settings, its ranks, its journal and its checks.
-
-    The core records what all ranks have decided together in `journal`. What one rank may find alone goes to `checks`.
-    """
+    """The trainer, its settings, its ranks, its journal and its checks."""
 
     def __init__(self, trainer: Trainer, config: GuardConfig, incidents: list[Incident], memory: Memory) -> None:
         args = trainer.args
@@ -156,17 +153,16 @@ class Context:
             config=config,
             output_dir=self.output_dir,
             is_main=args.process_index == 0,
+            ranks=self.ranks,
             history=memory.history,
             listener=partial(training_loop.announce_incident, trainer),
             has_tracker_callback=partial(has_tracker_callback, trainer),
         )
         self.rows = RowSearch(trainer, memory.preparations)
-        self.checks = self.runner(self.ranks, self.journal.record)
+        self.checks = self.runner(self.journal)
 
-    def runner(
-        self, ranks: Ranks, record: Callable[..., None], *, is_preview: bool = False, is_rehearsal: bool = False
-    ) -> Runner:
-        """A runner of the checks, which agrees with these `ranks` and hands their findings to `record`."""
+    def runner(self, journal: Journal, *, is_preview: bool = False, is_rehearsal: bool = False) -> Runner:
+        """A runner of the checks, whose findings go to `journal`."""
         run = Run(
             trainer=self.trainer,
             config=self.config,
@@ -179,7 +175,15 @@ class Context:
             is_rehearsal=is_rehearsal,
             warned_of=self.memory.history.warnings,
         )
-        return Runner(run, ranks, record, self.memory.checks, self.memory.surveyor)
+        return Runner(run, journal, self.memory.checks, self.memory.surveyor)
+
+    @contextmanager
+    def optional(self, title: str) -> Iterator[None]:
+        """Runs a block that the run can do without: an exception in it becomes `check_skipped`."""
+        try:
+            yield
+        except Exception as error:
+            self.journal.record(check_skipped(title, error).at_step(self.steps_done), local=True)
 
     @contextmanager
     def observing_save(self, folder: Any, is_checkpoint: bool = False) -> Iterator[SaveObserver]:

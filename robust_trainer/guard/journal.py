@@ -1,4 +1,4 @@
-"""The record of a trainer's incidents: a list, a file and the console.
+"""The record of a trainer's incidents: a list, a file and the console. Every incident enters by `Journal.record`.
 
 All three stay small however often a run faults: past `KEPT` incidents of a code, only every doubling is kept.
 While a tracker is on, only the list has text from the dataset.
@@ -9,7 +9,7 @@ import logging
 import shlex
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
@@ -18,12 +18,14 @@ from typing import cast
 
 from ..config import GuardConfig
 from ..incidents import INCIDENTS_FILE, INCIDENTS_FORMAT, Code, Incident, Severity, TrainingFault, as_json, fault
+from ..runtime.ranks import Ranks
 from ..runtime.text import printable
 from ..upstream.transformers.trackers import has_tracker_run
 from .privacy import remove_data_from_file, without_data
 
 logger = logging.getLogger("robust_trainer")
 KEPT = 100
+_Identity = tuple[str, int, str]
 _RECOVERIES: tuple[Code, ...] = (
     "step_skipped",
     "step_retried",
@@ -33,6 +35,8 @@ _RECOVERIES: tuple[Code, ...] = (
     "out_of_memory",
     "interrupted",
 )
+# The run hangs or is dying. The ranks may never meet again, and an exception would be lost or would hide the cause.
+_EMERGENCIES: tuple[Code, ...] = ("stalled", "interrupted", "run_crashed")
 
 
 @dataclass
@@ -101,9 +105,11 @@ class Journal:
     config: GuardConfig
     output_dir: Path
     is_main: bool
+    ranks: Ranks
     history: IncidentHistory = field(default_factory=IncidentHistory)
     listener: Callable[[Incident], None] = lambda _: None
     has_tracker_callback: Callable[[], bool] = lambda: False
+    waiting: list[Incident] = field(default_factory=list, init=False)  # found here, and unknown to the other ranks
 
     def __post_init__(self) -> None:
         self._clear_file()
@@ -118,44 +124,39 @@ class Journal:
         """The incident as it may be printed, written, raised or handed to a callback."""
         return without_data(incident) if self.is_tracked() else incident
 
-    def record(self, *found: Incident, recovered: bool = False, printed: bool = False) -> None:
-        """Records what all ranks know, and then raises `TrainingFault` for the first error among it.
+    def record(self, *found: Incident, local: bool = False, recovered: bool = False, printed: bool = False) -> None:
+        """Records incidents, and then raises `TrainingFault` for the first error among them. It makes no collective.
 
-        An error from which the run has `recovered` counts as a warning. The first warning of each code is printed. A
-        note is only if it asks to be `printed`. What a single rank has found goes through `checks.post`, which brings
-        it here on every rank.
+        A stall or a death never waits and never raises, so any thread may record one at any time.
+
+        Args:
+            local: The other ranks may not have found them. They then wait for `exchange`, so that all ranks still
+                record and raise together. A single process never waits.
+            recovered: The run has got over them, so an error counts as a warning.
+            printed: Prints a note too. Otherwise only the first warning of each code is printed.
         """
-        errors = []
-        for incident in filter(None, (graded(each, self.config.severity, strict=self.config.strict) for each in found)):
-            if recovered and incident.severity == "error":
-                incident = incident.with_severity("warning")
-            shared = self._keep(incident)
-            if shared is None:
-                continue
-            if self.is_main:
-                self._publish(shared, printed)
-            try:
-                self._call_listener(shared)
-            except TrainingFault as error:
-                errors.append(error)
-            if shared.severity == "error":
-                errors.append(fault(shared))
-        if errors and self.history.tracked:
-            raise errors[0] from None  # an exception that is being handled may quote a row
-        if errors:
-            raise errors[0]
+        others_lack_it = local and self.ranks.world > 1
+        due = []
+        for incident in self._graded(found, recovered):
+            if others_lack_it and not incident.is_a(*_EMERGENCIES):
+                self.waiting.append(incident)
+            else:
+                due.append(incident)
+        self._enter(due, writes=self.is_main or others_lack_it, printed=printed)
 
-    def record_alone(self, found: Incident, writes: bool = True) -> None:
-        """Records a stall or a death, which no rank can share with another. It never raises, in any thread."""
-        of_attempt = replace(found, details=found.details | {"attempt": self.history.attempt})
-        incident = graded(of_attempt, self.config.severity, strict=self.config.strict)
-        shared = self._keep(incident) if incident else None
-        if shared is None:
-            return
-        if writes:
-            self._publish(shared, printed=shared.severity == "error")
-        with suppress(Exception):
-            self.listener(shared)
+    def exchange(self) -> None:
+        """Brings what is waiting on any rank into the record of all, and raises as `record` does. All must call it."""
+        own = self.waiting
+        self.waiting = []
+        self._enter(_merged(self.ranks.gather(own)), writes=self.is_main, printed=False)
+
+    def alone(self) -> "Journal":
+        """The same record, for work after which the ranks may never meet. Nothing waits in it."""
+        return replace(self, ranks=self.ranks.alone())
+
+    def preview(self, found: list[Incident]) -> "Journal":
+        """A journal of this rank alone, which adds to `found` in place of recording."""
+        return _Preview(found, self.config, self.output_dir, is_main=False, ranks=self.ranks.alone())
 
     def has(self, code: Code) -> bool:
         """Whether this run has recorded an incident with this code."""
@@ -167,6 +168,40 @@ class Journal:
             counts = ", ".join(f"{code} x{count}" for code, count in self.history.warnings.items())
             command = f"robust-trainer report {printable(shlex.quote(str(self.output_dir)))}"
             logger.warning("robust_trainer: this run had warnings: %s.\n  For causes and remedies: %s", counts, command)
+
+    def _graded(self, found: Iterable[Incident], recovered: bool) -> list[Incident]:
+        """Those that the user does not ignore, each once and at its final severity."""
+        by_identity: dict[_Identity, Incident] = {}
+        for each in found:
+            incident = graded(each, self.config.severity, strict=self.config.strict)
+            if incident is None:
+                continue
+            if recovered and incident.severity == "error":
+                incident = incident.with_severity("warning")
+            if incident.is_a(*_EMERGENCIES):
+                incident = replace(incident, details=incident.details | {"attempt": self.history.attempt})
+            by_identity.setdefault(_identity(incident), incident)
+        return list(by_identity.values())
+
+    def _enter(self, incidents: list[Incident], writes: bool, printed: bool) -> None:
+        """Keeps, publishes and announces them all, and only then raises."""
+        errors = []
+        for incident in incidents:
+            shared = self._keep(incident)
+            if shared is None:
+                continue
+            if writes:
+                self._publish(shared, printed)
+            try:
+                self._call_listener(shared)
+            except TrainingFault as error:
+                errors.append(error)
+            if _raises(shared):
+                errors.append(fault(shared))
+        if errors and self.history.tracked:
+            raise errors[0] from None  # an exception that is being handled may quote a row
+        if errors:
+            raise errors[0]
 
     def _keep(self, incident: Incident) -> Incident | None:
         """Counts an incident and adds it to the list. Returns its shareable form, or `None` if it is not kept."""
@@ -190,12 +225,16 @@ class Journal:
         elif incident.is_mended:  # the result now differs from stock's, so each mend is printed
             logger.warning("%s", incident)
         elif self.history.codes[incident.code] == 1:
-            if printed:
+            if printed or (incident.severity == "error" and not _raises(incident)):
                 logger.warning("%s", incident)
             elif incident.severity == "info":
                 logger.info("%s", incident)
 
     def _call_listener(self, incident: Incident) -> None:
+        if incident.is_a(*_EMERGENCIES):  # the training thread may be stuck in the listener
+            with suppress(Exception):
+                self.listener(incident)
+            return
         if self.history.is_calling_listener:
             return
         self.history.is_calling_listener = True
@@ -239,3 +278,29 @@ class Journal:
                     error.strerror,
                 )
             self.history.write_failed = True
+
+
+class _Preview(Journal):
+    """Only lists what a run would record. It writes, prints, counts and raises nothing."""
+
+    def _enter(self, incidents: list[Incident], writes: bool, printed: bool) -> None:
+        self.incidents.extend(incidents)
+
+
+def _raises(incident: Incident) -> bool:
+    return incident.severity == "error" and not incident.is_a(*_EMERGENCIES)
+
+
+def _identity(incident: Incident) -> _Identity:
+    return incident.code, incident.step, incident.message
+
+
+def _merged(by_rank: list[list[Incident]]) -> list[Incident]:
+    """The findings of all ranks, each once. Its `details` say which ranks have made it."""
+    first: dict[_Identity, Incident] = {}
+    ranks: dict[_Identity, set[int]] = {}
+    for rank, findings in enumerate(by_rank):
+        for finding in findings:
+            first.setdefault(_identity(finding), finding)
+            ranks.setdefault(_identity(finding), set()).add(rank)
+    return [replace(finding, details=finding.details | {"ranks": sorted(ranks[key])}) for key, finding in first.items()]

@@ -374,7 +374,7 @@ class Training:
         self.checkpoints.close(has_finished)
         if done and skipped and not stepper.applied and (skipped >= done or not context.progress.first_step):
             context.journal.record(all_steps_skipped(step=done, count=skipped))
-        context.checks.post(self._data.finish(), done)
+        context.journal.record(*self._data.finish(), local=True)
         context.checks.call("on_end", done)
         context.checks.exchange()
         if not has_finished and self.checkpoints.history.has_earlier_attempt_ahead():

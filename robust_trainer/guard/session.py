@@ -168,7 +168,7 @@ class Session:
         context = self.context
         if self._loop and not context.progress.is_over:
             return context.checks
-        return context.runner(context.ranks.alone(), context.journal.record)
+        return context.runner(context.journal.alone())
 
     def _load_weights(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         checkpoint = Path(Argument.CHECKPOINT.of(args, kwargs))

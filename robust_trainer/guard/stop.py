@@ -76,7 +76,7 @@ class Stop:
         self._context.progress.phase = "training loop"
         number = next(filter(None, ranks.gather(self._signals.received)))
         rescued = self._rescue.save()
-        self._monitor.interrupted(number, rescued, speaks=ranks.rank == 0)
+        self._monitor.interrupted(number, rescued, local=False)
         self._rescue.upload(rescued)
         if not rescued.has_raised:
             with suppress(Exception):

@@ -51,7 +51,7 @@ class RunMonitor:
     def begin_loop(self) -> None:
         """Upstream enters its loop again when `auto_find_batch_size` has caught an exception."""
         if self.crash is not None:
-            self._context.journal.record_alone(restarted_with_smaller_batch(self.crash))
+            self._context.journal.record(restarted_with_smaller_batch(self.crash), local=True, recovered=True)
         self._context.progress.begin_loop()
         self.crash = None
         self.rescued = endings.NOT_BEGUN
@@ -71,9 +71,9 @@ class RunMonitor:
         if self._log:
             self._log.extend(self._context.trainer.state.log_history)
 
-    def interrupted(self, number: int, rescued: Rescued, speaks: bool = True) -> None:
-        """Records that a signal ends the run. Where all ranks end together, only the first one `speaks`."""
-        self._conclude("interrupted", endings.interrupted(self._context, number, rescued), speaks=speaks)
+    def interrupted(self, number: int, rescued: Rescued, local: bool = True) -> None:
+        """Records that a signal ends the run. It is `local` unless all ranks end together."""
+        self._conclude("interrupted", endings.interrupted(self._context, number, rescued), local=local)
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what `train()` is about to raise. A signal that is still waiting ends the process here."""
@@ -115,7 +115,7 @@ class RunMonitor:
         self.interrupted(number, self.rescued)
         self._context.journal.summarise()
 
-    def _conclude(self, state: State, incident: Incident | None, cause: str = "", speaks: bool = True) -> None:
+    def _conclude(self, state: State, incident: Incident | None, cause: str = "", local: bool = True) -> None:
         """The first ending stands."""
         with self._lock:
             if self._status.status != "running":
@@ -124,7 +124,7 @@ class RunMonitor:
             self._status.cause = self._context.journal.shareable(incident).message if incident else cause
             self._write_status()
             if incident is not None:
-                self._context.journal.record_alone(incident, writes=speaks)
+                self._context.journal.record(incident, local=local)
 
     def _write_status(self) -> None:
         state = self._context.trainer.state

@@ -49,7 +49,7 @@ class Watchdog:
             now = time.monotonic()
             with suppress(Exception):  # the training thread moves on under our eyes
                 if stalled := self._look(now - looked_at):
-                    self._context.journal.record_alone(stalled)
+                    self._context.journal.record(stalled, local=True)
             looked_at = now
             if now - beaten_at > HEARTBEAT_SECONDS:
                 beaten_at = now

@@ -15,9 +15,7 @@ def check(context: Context, with_rehearsal: bool) -> list[Incident]:
     found: list[Incident] = []
     if training_loop.has_own_loop(type(context.trainer)):
         found.append(unguarded(context.trainer))
-    checks = context.runner(
-        context.ranks.alone(), lambda *incidents: found.extend(incidents), is_preview=True, is_rehearsal=with_rehearsal
-    )
+    checks = context.runner(context.journal.preview(found), is_preview=True, is_rehearsal=with_rehearsal)
     checks.call_once("before_wrapping")
     checks.call_once("before_training")
     checks.call_once("on_preview")

@@ -129,7 +129,8 @@ class _BatchCounter:
     def _count_rewards(self, rollout: ScoredRollout) -> None:
         faults = int(rollout.fault_count())
         if faults and not self._bad_rewards.part:  # the first one speaks for the evaluation
-            self._context.checks.post(rollout.incidents(None), self._step)
+            found = [each.at_step(self._step) for each in rollout.incidents(None)]
+            self._context.journal.record(*found, local=True)
         self._bad_rewards.add(faults, len(rollout.raw))
 
 

@@ -237,7 +237,7 @@ class _Splitter(ABC):
         if is_training:
             incident = faulty_rows.find(lambda: context.rows.of_longest(batch)).added_to(incident)
             step += 1
-        context.checks.post([incident], step)
+        context.journal.record(incident.at_step(step), local=True)
 
 
 class StepSplitter(_Splitter):

@@ -122,7 +122,7 @@ class Rewards:
                 rewards = call(*args, **kwargs)
         finally:
             trainer.reward_funcs = functions
-        with self._context.checks.optional("The check of the rewards"):  # a subclass may score in a shape of its own
+        with self._context.optional("The check of the rewards"):  # a subclass may score in a shape of its own
             rewards = self._collect_and_repair(trainer, rewards, args, kwargs, nones)
         return rewards
 
@@ -197,7 +197,8 @@ class RolloutCounter:
             self._meter.add_rewards(faults, completions)
             checks.call("on_rollout", step, Rollout(rollout.groups, with_signal, completions, truncated))
             if faults:
-                checks.post(rollout.incidents(self._context.rows), step)
+                found = [each.at_step(step) for each in rollout.incidents(self._context.rows)]
+                self._context.journal.record(*found, local=True)
                 checks.exchange()
         self._rollouts.clear()
 

@@ -88,7 +88,7 @@ def _any_rank_is_bad(context: Context, is_bad: bool) -> bool:
 
     checksums = {}
     if context.config.wants("replicas_diverged") and not context.journal.has("replicas_diverged"):
-        with context.checks.optional("The comparison of the replicas"):
+        with context.optional("The comparison of the replicas"):
             checksums = replicas.checksums(context.trainer.model)
     total = replicas.total(checksums, ranks.device)
     flags, totals = ranks.table(torch.stack([total.new_full((), is_bad), total])).T.tolist()
@@ -158,6 +158,6 @@ def _likely_cause(context: Context, tensors: Tensors, bad_names: list[str]) -> s
 
 def _scan(context: Context, tensors: Tensors, known: Mapping[str, Count] | None = None) -> dict[str, Count]:
     found = {}
-    with context.checks.optional(SCAN):  # a device without the fused reductions, for one
+    with context.optional(SCAN):  # a device without the fused reductions, for one
         found = scan(tensors, known or ())
     return found

@@ -29,7 +29,9 @@ def sft(**settings):
 def found(trainer, ranks=None):
     """What the checks find before training, on one of these `ranks`."""
     context, findings = Context(trainer, trainer.guard, [], trainer._guard_memory), []
-    context.runner(ranks or context.ranks, lambda *found: findings.extend(found)).call_once("before_training")
+    journal = context.journal.preview(findings)
+    journal.ranks = ranks or context.ranks
+    context.runner(journal).call_once("before_training")
     return [replace(each, details={k: v for k, v in each.details.items() if k != "ranks"}) for each in findings]
 
 

@@ -3,20 +3,51 @@ import math
 from pathlib import Path
 
 import pytest
+import torch
 
 import kit
 from kit.faults import poisoned, trained
 from robust_trainer import GuardConfig, TrainingFault
 from robust_trainer.guard.journal import Journal
 from robust_trainer.incidents import finding
+from robust_trainer.runtime.ranks import Ranks
 
 pytestmark = pytest.mark.stackless
 FILE = Path("out/incidents.jsonl")
 
 
 def journal(**config):
-    incidents = []
-    return Journal(incidents, GuardConfig(**config), FILE.parent, is_main=True), incidents
+    incidents, ranks = [], Ranks(torch.device("cpu"), distributed=False)
+    return Journal(incidents, GuardConfig(**config), FILE.parent, is_main=True, ranks=ranks), incidents
+
+
+def second_of_two(found_by_first=None, **config):
+    """The journal of rank 1. A collective fails the test, unless rank 0 has something to bring to it."""
+    book, incidents = journal(**config)
+    book.is_main, book.ranks.rank, book.ranks.world = False, 1, 2
+    book.ranks.gather = lambda own: [found_by_first, own] if found_by_first else pytest.fail("a collective")
+    return book, incidents
+
+
+def test_a_local_error_waits_until_the_ranks_meet():
+    book, incidents = second_of_two(found_by_first=[finding("spike", "there")])
+    book.record(finding("malformed_row", "here"), local=True)
+    assert incidents == []
+    with pytest.raises(TrainingFault, match="here"):
+        book.exchange()
+    assert [(each.code, each.details["ranks"]) for each in incidents] == [("spike", [0]), ("malformed_row", [1])]
+    assert book.waiting == [] and not FILE.exists()
+
+
+@pytest.mark.parametrize("code", ["stalled", "interrupted", "run_crashed"])
+@pytest.mark.parametrize("local", [True, False])
+def test_a_stall_or_a_death_neither_waits_nor_raises(code, local, caplog):
+    book, incidents = second_of_two(severity={code: "error"})
+    book.listener = lambda _: 1 / 0
+    book.record(finding("malformed_row", "waits"), local=True)
+    book.record(finding(code, "the end"), local=local)
+    assert [(each.code, each.severity) for each in incidents] == [(code, "error")]
+    assert FILE.exists() == ("the end" in caplog.text) == local  # what all ranks know is the first one's to write
 
 
 def test_a_run_writes_strict_json_prints_once_and_ends_with_a_summary(caplog):
