@@ -59,8 +59,8 @@ class GuardMixin:
     def check(self, rehearse: bool = False) -> list[Incident]:
         """Runs the checks that need no training step, and returns their incidents without raising or recording them.
 
-        With `rehearse`, it also runs the longest batch, one evaluation batch and each reward function, and changes
-        nothing. Every rank must then call it.
+        With `rehearse`, it also runs the longest batch, one evaluation batch, each reward function, and a save and a
+        load, and changes nothing. Every rank must then call it.
         """
         trainer = cast("Guarded", self)
         found = preview(trainer, rehearse)

@@ -70,6 +70,7 @@ def _vet_and_exit(trainer: Guarded, rehearse: bool) -> NoReturn:
 def vet(trainer: Guarded, rehearse: bool = False) -> int:
     """Prints the report once, with the findings of all ranks, and returns the exit code of all ranks."""
     from ..guard.mixin import preview
+    from ..preflight import first_loss
     from ..runtime.ranks import Ranks
 
     if not trainer.guard.enabled:
@@ -93,6 +94,8 @@ def vet(trainer: Guarded, rehearse: bool = False) -> int:
     if trainer.accelerator.is_main_process:
         _print_section("\nData", _data_summary(incidents, trainer.train_dataset))
         _print_section("First batch", _first_batch(batch, trainer, tracked))
+        if not rehearse and (loss := first_loss.of_batch_in_words(trainer, batch)):
+            _print_section("First loss", loss)
         for incident in found:
             if incident.is_a("rehearsal"):
                 _print_section("Rehearsal", incident.message)

@@ -31,7 +31,9 @@ class Forward:
         """What the model returns for these inputs, which may be on any device."""
         device = self._trainer.args.device
         moved = {name: value.to(device) for name, value in inputs.items() if torch.is_tensor(value)}
-        arguments = {**inputs, **moved, **collation.forward_settings(self._trainer)}
+        arguments = {**inputs, **moved}
+        if language_model.is_causal(self.model):  # another model may have no cache to turn off
+            arguments |= collation.forward_settings(self._trainer)
         with step_aside_on_error("the model does not take the probe's batch"), self._autocast():
             return self.model(**arguments)
 

@@ -82,12 +82,13 @@ def _keep_model(undo: ExitStack, model: nn.Module) -> None:
     for module in list(model.modules()):
         undo.enter_context(_copied_attributes(module))
         undo.enter_context(probing.copied_buffers(module))
+        probing.keep_packing(module)
 
 
 def _keep_trainer(undo: ExitStack, trainer: Trainer) -> None:
     model = trainer.model
     configs = [getattr(module, name, None) for module in model.modules() for name in ("config", "generation_config")]
-    owners = {id(owner): owner for owner in (trainer, trainer.accelerator, trainer.callback_handler, *configs)}
+    owners = {id(owner): owner for owner in (trainer, *probing.stateful_parts(trainer), *configs)}
     _keep_model(undo, model)
     for owner in owners.values():
         if hasattr(owner, "__dict__"):

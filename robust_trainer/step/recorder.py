@@ -12,10 +12,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
 from ..runtime.randomness import Generators, RandomState
 from ..runtime.ranks import Ranks
+from ..upstream import engines
 from ..upstream.kinds import Trainer
 from ..upstream.torch import optimizer
 from ..upstream.torch.tensors import edit_counts
@@ -107,7 +106,7 @@ class Recorder:
 
     def __init__(self, trainer: Trainer) -> None:
         self.batches: list[MicroBatch] = []
-        self.generators = Generators(_devices(trainer))
+        self.generators = Generators(engines.devices(trainer))
         self._trainer = trainer
         self._buffers = RunningBuffers(trainer.model)
         self._buffers_step = -1  # the step after which they were saved
@@ -278,14 +277,6 @@ class Recorder:
         training_loop.set_accumulation(self._trainer, micro_batch.accumulation)
         with training_loop.sync_context(self._trainer, Argument.MODEL.of(args, kwargs), is_last=micro_batch.last):
             return _detached(micro_batch.training_step(*args, **kwargs))
-
-
-def _devices(trainer: Trainer) -> list[torch.device]:
-    """The devices that this process computes on."""
-    own = trainer.args.device
-    if trainer.args.n_gpu > 1:
-        return [torch.device(own.type, index) for index in range(trainer.args.n_gpu)]
-    return list({own, *(weight.device for weight in trainer.model.parameters() if not weight.is_meta)})
 
 
 def _detached(loss: Any) -> Any:

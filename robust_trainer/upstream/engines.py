@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 import torch.distributed as dist
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
@@ -117,3 +118,12 @@ def _distribution(trainer: Trainer) -> Engine:
     if state.distributed_type == "FSDP":
         return FSDP2 if state.fsdp_plugin.fsdp_version == 2 else FSDP1
     return DDP if trainer.args.world_size > 1 else SINGLE
+
+
+def devices(trainer: Trainer) -> list[torch.device]:
+    """The devices that this process computes on: those of `DataParallel`, or those that hold the model's weights."""
+    own = trainer.args.device
+    if trainer.args.n_gpu > 1:
+        return [torch.device(own.type, index) for index in range(trainer.args.n_gpu)]
+    held = (weight.device for weight in trainer.model.parameters() if not weight.is_meta)
+    return list(dict.fromkeys([own, *held]))

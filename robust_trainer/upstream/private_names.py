@@ -41,6 +41,8 @@ PRIVATE_NAMES = (
         _signature_columns _train_batch_size
         """,
     ),
+    _in("transformers/trainer.py", "_wrap_model"),
+    _in("transformers/trainer.py", "_align_special_tokens", "<5"),
     _in("transformers/trainer.py", "_rotate_checkpoints _sorted_checkpoints", "<5.2"),
     _in("transformers/trainer.py", "_clip_grad_norm _get_grad_norm", ">=5.3"),
     _in("transformers/trainer.py", "_loss_shifts_labels", ">=5.17"),

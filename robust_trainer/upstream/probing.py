@@ -27,6 +27,18 @@ def copied_buffers(module: nn.Module) -> Iterator[None]:
         yield
 
 
+def keep_packing(module: nn.Module) -> None:
+    """Keeps bitsandbytes from repacking a 4-bit layer for inference on a CPU, which rounds its scales for good."""
+    if vars(module).get("support_avx512bf16_for_cpu"):
+        vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def stateful_parts(trainer: Trainer) -> list[object]:
+    """The trainer's helpers that a training step writes to. Those that it lacks are `None`."""
+    offloader = getattr(trainer, "maybe_activation_offload_context", None)
+    return [trainer.accelerator, trainer.accelerator.scaler, trainer.callback_handler, offloader]
+
+
 def set_up_as_in_training(trainer: Trainer) -> None:
     """Sets the trainer up as `train()` would, but with no callbacks, no optimizer and no file to log to."""
     vars(trainer).update(

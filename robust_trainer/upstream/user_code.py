@@ -19,6 +19,7 @@ _LIBRARIES = {
     "bitsandbytes",
     "deepspeed",
     "huggingface_hub",
+    "kernels",
     "liger_kernel",
     "peft",
     "robust_trainer",

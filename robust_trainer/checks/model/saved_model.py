@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from ...incidents import NAMED, Incident, defaults
+from torch import nn
+
+from ...incidents import NAMED, Incident, defaults, finding
 from ...messages.check_skipped import check_skipped
 from ...runtime.text import listed, quoted, shorten
 from ...upstream import engines, peft
@@ -74,3 +76,22 @@ def _remedy(run: Run, proof: Proof) -> str:
     if peft.configs(run.model) and not proof.altered and not proof.strays:
         return f"{how_to_save(proof.missing)}."
     return "Look for a wrapper, such as torch.compile or a second PeftModel, and for code of your own that saves."
+
+
+def outputs_differ(model: nn.Module, share: float, weights: list[str], settings: list[str]) -> Incident:
+    """The finding of a rehearsal whose saved and loaded model computes something else than the live one."""
+    problem = f"saved and loaded again, the model gives other outputs than the live one, by {share:.2%} of their size."
+    if weights:
+        problem += f" It has other values for {listed([*map(peft.short_name, weights)])}."
+    if settings:
+        problem += f" Its configuration differs in {listed(settings)}."
+    remedy = "Make the script's changes in the configuration that from_pretrained builds the model from"
+    if peft.configs(model):
+        remedy = "Save the changed base model with save_pretrained, and add the adapter to a model loaded from there"
+    return finding(
+        "saved_model_differs",
+        f"{problem}\n{remedy}. What a save cannot hold, such as a changed buffer, must be changed again after loading.",
+        output_difference=share,
+        altered=weights[:NAMED],
+        settings=settings[:NAMED],
+    )
