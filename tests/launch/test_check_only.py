@@ -28,7 +28,8 @@ class TestProcess:
     def test_a_sound_job_passes_and_goes_no_further(self, job):
         result = call(*RUN, "--check", job, "nothing")
         assert result.returncode == 0, result.stderr
-        data, batch, findings, verdict = result.stdout.partition("\nData\n")[2].split("\n\n")
+        data, batch, loss, findings, verdict = result.stdout.partition("\nData\n")[2].split("\n\n")
+        assert loss.startswith("First loss\n") and "(ln 64)" in loss
         assert data.startswith("the training set: 16 rows, ")
         assert batch.count("w20 [[w21 w22 w23 </s>]]") == 2
         assert (findings, verdict) == ("Findings\nNone.", "Check passed.\n")
