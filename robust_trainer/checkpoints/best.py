@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ..mends.best_direction import BestDirection
 from ..step.metrics import FRAC_LOSS
 from ..upstream.kinds import Trainer
 from ..upstream.transformers.seams import Argument
@@ -20,19 +21,22 @@ class FairComparison:
         share: The non-finite share of the best evaluation so far.
     """
 
-    def __init__(self, trainer: Trainer, share: float) -> None:
+    def __init__(self, trainer: Trainer, share: float, direction: BestDirection) -> None:
         self.share = share
+        self._direction = direction
         self._trainer = trainer
 
     def on_evaluate(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls the callbacks, among which early stopping compares with the best score."""
-        with self._bar_for(Argument.EVALUATED.of(args, kwargs)):
+        metrics = Argument.EVALUATED.of(args, kwargs)
+        with self._direction.comparing(metrics), self._bar_for(metrics):
             return call(*args, **kwargs)
 
     def determine(self, call: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         """Has upstream decide whether this evaluation is the new best."""
         metrics = Argument.CONTENDER.of(args, kwargs)
-        with self._bar_for(metrics):
+        self._direction.note(metrics)
+        with self._direction.comparing(metrics), self._bar_for(metrics):
             is_best = call(*args, **kwargs)
         if is_best:
             self.share = self._share_of(metrics) or 0.0

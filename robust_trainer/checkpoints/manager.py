@@ -11,6 +11,7 @@ from typing import Any
 from ..checks.base import Step
 from ..guard.context import Context
 from ..incidents import Incident
+from ..mends.best_direction import BestDirection
 from ..step import weight_scans
 from ..step.decision import Skips
 from ..step.step import Stepper
@@ -60,7 +61,10 @@ class CheckpointManager:
         self._context = context
         self._stepper = stepper
         self._last_step = last_step
-        self._best = FairComparison(context.trainer, origin.state.best_non_finite_share)
+        direction = BestDirection(context, folder)
+        if origin.checkpoint:
+            direction.resume(origin.checkpoint)
+        self._best = FairComparison(context.trainer, origin.state.best_non_finite_share, direction)
         self._saves_together = context.ranks.world == 1 or context.engine.takes_model_apart
         self._all_ranks_save = False
         self._rescue: _RescueRequest | None = None

@@ -12,6 +12,12 @@ _HIGHER_IS_BETTER = re.compile(
     r"|em|exact|mcc|matthews|pearsonr?|spearmanr?|r2|reward"
 )
 _MAY_INVERT = re.compile(r"neg|negative|negated|inv|inverse|minus|1|reduction|gain|improvement|drop|gap|diff|std|var")
+_ERROR = re.compile(r"loss|nll|ppl|perplexity|bp[bc]|[wct]er|wil|r?msl?e|mae|s?mape|err|errors?|ece|brier|fid|logloss")
+_AFTER_ERROR = re.compile(r"rate|mean|avg|average|total|ortho|orthographic|norm|normali[sz]ed|raw|pct|percent|\d*")
+_MAY_BE_WANTED = re.compile(
+    r"100|one|no|not|non|without|within|under|below|delta|change|rel|relative|complement|reciprocal|ratio|score|best"
+    r"|forget|forgotten|unlearn\w*|adv|adversarial|attack\w*|harmful|toxic|ood"
+)
 _ORDER_OF_ONE = re.compile(r"(top|at|rouge|bleu|pass)[^a-z]*1")  # unlike the 1 of "1 - accuracy"
 _BOOKKEEPING = re.compile(r".*_(runtime|per_second|time|num_tokens|frac_non_finite_\w+)")
 _NO_TASK_METRIC = re.compile(r"loss|perplexity|ppl|nll|rewards/(?!acc)")
@@ -30,6 +36,17 @@ def direction(metric: str) -> int:
         if _LOWER_IS_BETTER.fullmatch(word):
             return -1
     return 0
+
+
+def is_error(metric: str) -> bool:
+    """Whether the name leaves no doubt that less is better. It may begin with that of any evaluation set."""
+    if direction(metric) >= 0 or re.search(r"(^|_)-", metric):
+        return False
+    words = re.split(r"[^a-z0-9]+", metric.lower())
+    if any(_HIGHER_IS_BETTER.fullmatch(word) or _MAY_BE_WANTED.fullmatch(word) for word in words):
+        return False
+    telling = [word for word in words if not _AFTER_ERROR.fullmatch(word)]
+    return bool(_ERROR.fullmatch(telling[-1]))
 
 
 def is_measure(key: str) -> bool:

@@ -190,7 +190,9 @@ class Context:
         """Has the models that are saved in the block watched by a new observer."""
         memory = self.memory
         outer = memory.save_observer
-        memory.save_observer = SaveObserver(self.trainer, memory.batches_tracked, folder, is_checkpoint)
+        memory.save_observer = SaveObserver(
+            self.trainer, memory.batches_tracked, folder, is_checkpoint, self.config.mend
+        )
         try:
             yield memory.save_observer
         finally:

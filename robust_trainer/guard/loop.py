@@ -22,6 +22,7 @@ from ..checks.base import Resumed
 from ..checks.data.steps import asks_for_steps
 from ..hardware import nan_safe
 from ..incidents import KNOWN_CODES, TrainingFault, finding
+from ..mends import plateau_mode
 from ..messages.check_skipped import check_skipped, unguarded
 from ..messages.steps import all_steps_skipped
 from ..monitor import endings
@@ -33,7 +34,7 @@ from ..step.metrics import SKIPPED_STEPS, Meter
 from ..step.rewards import Rewards, RolloutCounter
 from ..step.step import Result, Stepper
 from ..upstream import engines, user_code
-from ..upstream.transformers import saving, training_loop
+from ..upstream.transformers import saving, schedule, training_loop
 from ..upstream.transformers.seams import Argument, Seam, Seams
 from ..upstream.transformers.training_loop import NanFilter
 from .context import Context
@@ -63,6 +64,7 @@ class Loop:
         self._data = DataSupply(context, resumed=call.origin.checkpoint is not None)
         self._rate_asked: float | None = None
         self._rate_loaded: float | None = None
+        self._has_own_scheduler = schedule.has_own_scheduler(context.trainer)
 
     def run(self, upstream_loop: Callable[[], TrainOutput]) -> TrainOutput:
         """Runs upstream's loop with the seams attached, and has the finished steps saved if it raises."""
@@ -104,6 +106,8 @@ class Loop:
     def _begin(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Callbacks get their turn first, so that a signal handler which they install never sees one of ours."""
         context, origin = self._context, self._call.origin
+        if context.config.mend and not self._has_own_scheduler:
+            plateau_mode.mend(context.trainer)
         context.trainer.control = call(*args, **kwargs)
         resumed = None
         if origin.checkpoint is not None:

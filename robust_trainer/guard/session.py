@@ -12,6 +12,7 @@ from transformers.trainer_utils import TrainOutput
 
 from ..checkpoints import resume, rollback, verify_load
 from ..checks.runner import Runner
+from ..mends import resume_argument
 from ..messages.check_skipped import unguarded
 from ..monitor.run_monitor import RunMonitor
 from ..step import evaluation, weight_scans
@@ -50,6 +51,8 @@ class Session:
             raise ValueError(problem)
         handled = sys.exception()
         try:
+            if Argument.RESUME.is_taken_by(call):
+                args, kwargs = resume_argument.passed_on(context, args, kwargs)
             args, kwargs = self._with_chosen_checkpoint(call, args, kwargs)
             with Seams(trainer) as seams:
                 seams.around(Seam.LOAD_WEIGHTS, self._load_weights)

@@ -1,9 +1,6 @@
-"""The wordings of `best_model_wrong`, `loss_misscaled`, `weights_unchanged` and `setting_ineffective`."""
-
-from typing import Any
+"""The wordings of `best_model_wrong`, `loss_misscaled` and `weights_unchanged`."""
 
 from ..incidents import Incident, finding
-from ..runtime.text import quoted
 
 
 def best_metric_backwards(metric: str, greater_is_better: bool, evidence: str = "") -> Incident:
@@ -19,6 +16,31 @@ def best_metric_backwards(metric: str, greater_is_better: bool, evidence: str = 
         f"save_total_limit deletes the better ones.\nSet greater_is_better={not greater_is_better}."
     )
     return finding("best_model_wrong", message, metric=metric, greater_is_better=greater_is_better)
+
+
+def best_metric_turned(metric: str) -> Incident:
+    """The note that the lowest value of an error counts as the best."""
+    message = f"less {metric} is better, but greater_is_better is True, which is the default for that name."
+    incident = finding("best_model_wrong", message, metric=metric, greater_is_better=True)
+    return incident.as_mended("the lowest counts as the best, also for early stopping. Nothing to do.")
+
+
+def best_metric_chosen_anew(metric: str, worst: float, best: float | None) -> Incident:
+    """The note that a resumed run has dropped the best model that its checkpoint had."""
+    message = f"the checkpoint takes the highest {metric}, {worst:.4g}, for the best, but less of it is better."
+    how = "the next evaluation becomes the best."
+    if best is not None:
+        how = f"the best is now {best:.4g}, the lowest that can still be had."
+    return finding("best_model_wrong", message, metric=metric).as_mended(f"{how} Nothing to do.")
+
+
+def best_metric_in_doubt(metric: str) -> Incident:
+    """A metric has the name of an error, and moves like a score."""
+    message = (
+        f"{metric} has the name of an error, but it rose while the evaluation loss fell. While that is so, the highest "
+        "counts as the best, as the arguments say.\nIf less is better, set greater_is_better=False. If not, rename it."
+    )
+    return finding("best_model_wrong", message, metric=metric, greater_is_better=True)
 
 
 def best_metric_never_finite(metric: str, last_value: float) -> Incident:
@@ -104,58 +126,3 @@ def learning_rate_zero(first_step: int, last_step: int, *, throughout: bool) -> 
             "The schedule is shorter than the run: give it the run's number of steps, also after resuming."
         )
     return finding("weights_unchanged", message, step=first_step, learning_rate=0.0)
-
-
-def warmup_ignored(scheduler: str, warmup_steps: int, steps: int) -> Incident:
-    """A warm-up is asked of a scheduler that has none."""
-    message = (
-        f'lr_scheduler_type="{scheduler}" has no warm-up, so the {warmup_steps} warm-up steps are ignored and the run '
-        'starts at its full rate.\nUse lr_scheduler_type="constant_with_warmup", or set the warm-up to 0.'
-    )
-    return _ineffective("warmup_steps", message, warmup_steps=warmup_steps, steps=steps)
-
-
-def warmup_outlasts_run(warmup_steps: int, steps: int) -> Incident:
-    """The run ends before its warm-up does."""
-    message = (
-        f"the warm-up takes {warmup_steps:,} steps and the run has {steps:,}, so the rate reaches only "
-        f"{steps / warmup_steps:.0%} of learning_rate and never decays.\nShorten it to a tenth of the run or so."
-    )
-    return _ineffective("warmup_steps", message, warmup_steps=warmup_steps, steps=steps)
-
-
-def no_best_model(reason: str, steps: int) -> Incident:
-    """`load_best_model_at_end` will find no evaluated checkpoint before the last."""
-    message = (
-        f"load_best_model_at_end=True has nothing to choose from, because {reason}. The last model will be kept.\n"
-        f"Evaluate and save several times in the run's {steps:,} steps, for example with both strategies set to "
-        f'"steps" and eval_steps=save_steps={max(steps // 5, 1)}.'
-    )
-    return _ineffective("load_best_model_at_end", message, steps=steps)
-
-
-def resume_argument_ignored(checkpoint: str) -> Incident:
-    """A checkpoint is named in the training arguments, and not in the call of `train()`."""
-    message = (
-        f"the arguments have resume_from_checkpoint={quoted(checkpoint)}, but Trainer does not read it there, so this "
-        "run starts at step 0.\nCall trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)."
-    )
-    return _ineffective("resume_from_checkpoint", message)
-
-
-def no_completions() -> Incident:
-    """`completion_only_loss` is on for rows that have no completion."""
-    message = (
-        "completion_only_loss=True does nothing, because the rows have no prompt and completion. The loss covers "
-        'the prompts too.\nSplit each row into "prompt" and "completion", or, for chats, use assistant_only_loss.'
-    )
-    return _ineffective("completion_only_loss", message)
-
-
-def setting_refused(problem: str) -> Incident:
-    """What `check()` says of a setting of the guard for which `train()` would raise."""
-    return finding("setting_ineffective", problem, severity="error")
-
-
-def _ineffective(setting: str, message: str, **details: Any) -> Incident:
-    return finding("setting_ineffective", message, setting=setting, **details)

@@ -1,11 +1,13 @@
 """`trainer.check()`: every finding that needs no training step."""
 
 from ..checkpoints import rollback
+from ..checks.training.best_model import mends_loop
+from ..checks.training.settings import setting_refused
 from ..guard.context import Context
 from ..guard.journal import graded
 from ..incidents import KNOWN_CODES, Incident
+from ..mends import resume_argument
 from ..messages.check_skipped import unguarded
-from ..messages.training import setting_refused
 from ..upstream.transformers import training_loop
 from .rehearsal import rehearse
 
@@ -19,6 +21,8 @@ def check(context: Context, with_rehearsal: bool) -> list[Incident]:
     checks.call_once("before_wrapping")
     checks.call_once("before_training")
     checks.call_once("on_preview")
+    if mends_loop(context.trainer, context.config):
+        found += resume_argument.preview(context)
     if with_rehearsal:
         found += rehearse(context)
     if any(incident.is_a("no_supervised_tokens") for incident in found):  # it is why the set is empty

@@ -21,7 +21,9 @@ from .transformers.language_model import base_model, embedding, output_layer, wi
 PREFIX = "base_model.model."
 _PREFIXES = re.compile(rf"^({re.escape(PREFIX)})+")
 _WRAPPER_PARTS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
-_CONVERTIBLE_INITS = ("pissa", "olora", "corda", "lora_ga")  # a save can turn these into a plain LoRA
+_CONVERTIBLE_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")  # a save can turn these into a plain LoRA
+_REWRITING_INITS = (*_CONVERTIBLE_INITS, "loftq")  # these change the layers that they adapt
+_REPEATABLE_INITS = ("pissa", "olora")  # these need no data and no random numbers, so a load does the same again
 _MOST_CACHED_ADAPTERS = 8
 _RENAMINGS: dict[tuple[Any, ...], dict[str, str]] = {}  # a cache: for each adapter, the live name of each stored one
 
@@ -59,6 +61,11 @@ def original(module: Any) -> Any:
 def is_replaced(name: str) -> bool:
     """Whether this weight lies idle beside the copy that `modules_to_save` trains."""
     return ".original_module." in name
+
+
+def is_adapted(name: str) -> bool:
+    """Whether this is a weight of the base to which an adapter adds, and into which it can be merged."""
+    return ".base_layer." in name
 
 
 def trained_rows(module: nn.Module) -> set[int] | None:
@@ -152,6 +159,37 @@ def why_unprovable(model: Any, sharded: bool, own_writer: bool) -> str | None:
     if own_writer and any(init.startswith(_CONVERTIBLE_INITS) for init in inits):
         return "the script may convert the adapter to a plain LoRA"
     return None
+
+
+def rewritten_weights(model: Any) -> dict[str, str]:
+    """The base's weights that an adapter's initialisation has changed, each with that `init_lora_weights`."""
+    inits = {name: str(getattr(config, "init_lora_weights", "")).lower() for name, config in configs(model).items()}
+    inits = {name: init for name, init in inits.items() if init.startswith(_REWRITING_INITS)}
+    if not inits:
+        return {}
+    return {
+        plain_name(f"{path}.base_layer.weight"): init
+        for path, layer in without_wrappers(model).named_modules()
+        for adapter, init in inits.items()
+        if is_layer(layer) and adapter in getattr(layer, "lora_A", ())
+    }
+
+
+def is_repeatable(init: str) -> bool:
+    """Whether PEFT's loader changes a base in the same way as this initialisation has."""
+    return init in _REPEATABLE_INITS
+
+
+def is_merged(model: nn.Module) -> bool:
+    """Whether an adapter has been added to the base's weights, and can still be taken out."""
+    return any(layer.merged for layer in model.modules() if isinstance(layer, BaseTunerLayer))
+
+
+def name_in_base(model: Any, name: str) -> str:
+    """A weight's name in the base model's own files. A learnt prompt puts one wrapper less around it than LoRA."""
+    if isinstance(model, peft.PeftModel) and model.active_peft_config.is_prompt_learning:
+        return plain_name(name).removeprefix("base_model.")
+    return short_name(name)
 
 
 def loaded_name(name: str) -> str:

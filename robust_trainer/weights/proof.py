@@ -9,8 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import nn
 
 from ..runtime.files import replacing
@@ -22,7 +20,9 @@ from ..upstream.torch.tensors import all_weights, identity, plain_name, readable
 from ..upstream.transformers import layout, loading, pretrained, saving
 from ..upstream.transformers.language_model import without_wrappers
 from ..upstream.transformers.seams import Seam
+from .changed_base import changed_base
 from .compare import Comparer, Comparison, UnreadableFile, Weights
+from .tensor_files import write_tensors
 
 UNSAVED_FILE = "unsaved_weights.safetensors"
 OWN_LAYOUT = "the script saves the model in a layout of its own"
@@ -44,6 +44,8 @@ class Proof:
         misfits: How the model that `from_pretrained` builds differs from the live one, by weight.
         missing_values: How many numbers the missing weights hold.
         kept_in: The extra file that holds the missing and the altered weights.
+        changed_base: The frozen weights under an adapter that are not those of the base on which it will be loaded.
+        keeps_base: The extra file holds those too.
     """
 
     folder: Path
@@ -57,6 +59,8 @@ class Proof:
     misfits: dict[str, str] = field(default_factory=dict)
     missing_values: int = 0
     kept_in: Path | None = None
+    changed_base: list[str] = field(default_factory=list)
+    keeps_base: bool = False
 
     @property
     def has_failed(self) -> bool:
@@ -64,11 +68,11 @@ class Proof:
         return not self.skipped and bool(self.defect or self.missing or self.altered or self.misfits)
 
 
-def prove(trainer: Trainer, blank: Proof, gathered: Weights, batches_before: Mapping[str, int]) -> Proof:
+def prove(trainer: Trainer, blank: Proof, gathered: Weights, batches_before: Mapping[str, int], mend: bool) -> Proof:
     """Reads the model in the folder of the `blank` proof back, and returns that proof filled in.
 
     An engine that shards has `gathered` the weights. `batches_before` is `batches_tracked` from before the training.
-    Raises `OSError` if a file cannot be read, which says nothing against the file.
+    With `mend`, a changed base is kept. Raises `OSError` if a file cannot be read, which says nothing against the file.
     """
     model = without_wrappers(trainer.model)
     is_sharded = engines.engine_of(trainer).sharded
@@ -115,6 +119,15 @@ def prove(trainer: Trainer, blank: Proof, gathered: Weights, batches_before: Map
         proof = replace(proof, misfits=loading.misfits(model, live, trained, comparison.names))
     available = whole if is_sharded else live
     lost = {name: available[name] for name in missing + altered if name in available}
+    if peft.configs(model):
+        accounted_for = compared | {identity(live[name]) for name in missing}
+        frozen = {name: available[name] for name in available if identity(live[name]) not in accounted_for}
+        not_gathered = [name for name in peft.rewritten_weights(model) if is_sharded and name not in available]
+        proof = replace(proof, changed_base=changed_base(model, frozen) + not_gathered)
+    if mend and proof.changed_base and available.keys() >= {*proof.changed_base}:
+        base = {name: available[name] for name in proof.changed_base}
+        if kept_in := _write_extra_file(folder / UNSAVED_FILE, lost | base):
+            return replace(proof, kept_in=kept_in, keeps_base=True)
     return replace(proof, kept_in=_write_extra_file(folder / UNSAVED_FILE, lost))
 
 
@@ -223,12 +236,12 @@ def _defect(saved_part: nn.Module, folder: Path, comparison: Comparison, own_wri
 
 def _write_extra_file(file: Path, lost: Weights) -> Path | None:
     """Returns the file if it was written. If not, that of an earlier save goes, since it belongs to another model."""
-    with suppress(OSError, RuntimeError, SafetensorError):
+    with suppress(OSError, RuntimeError, KeyError, TypeError):
         plain = {peft.loaded_name(name): weight for name, weight in lost.items() if readable(weight) is not None}
         if plain:
             file.parent.mkdir(parents=True, exist_ok=True)
             with replacing(file) as draft:
-                save_file({name: weight.detach().cpu().contiguous() for name, weight in plain.items()}, draft)
+                write_tensors(plain, draft)
             return file
     file.unlink(missing_ok=True)
     return None

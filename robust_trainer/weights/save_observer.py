@@ -47,12 +47,13 @@ class SaveObserver:
     """
 
     def __init__(
-        self, trainer: Trainer, batches_before: Mapping[str, int], folder: Any, is_checkpoint: bool = False
+        self, trainer: Trainer, batches_before: Mapping[str, int], folder: Any, is_checkpoint: bool, mend: bool
     ) -> None:
         self._trainer = trainer
         self._batches_before = batches_before
         self._asked_folder = self._resolve(folder)
         self._is_checkpoint = is_checkpoint
+        self._mend = mend
         self._is_active = bool(trainer.args.should_save) and trainer.model is not None
         self._files_before: dict[Path, _Listing] = {}
         self._proved: dict[Path, _ProvedFolder] = {}
@@ -104,7 +105,7 @@ class SaveObserver:
         proof = Proof(folder=folder, is_checkpoint=self._is_checkpoint and folder == self._asked_folder)
         try:
             with undisturbed(self._trainer.args.device):
-                proof = prove(self._trainer, proof, gathered, self._batches_before)
+                proof = prove(self._trainer, proof, gathered, self._batches_before, self._mend)
         except Exception as error:
             proof = replace(proof, skipped=exception_line(error), error=error)
         self._proved[folder] = _ProvedFolder(proof=proof, model_files=_model_files(_list_files(folder)))

@@ -1,10 +1,11 @@
-"""Reads the tensors of a file one at a time, and tells a damaged file from a read that failed.
+"""Reads and writes the tensors of a file one at a time, and tells a damaged file from a read that failed.
 
-Everything here raises `DamagedFile` for the first and `OSError` for the second. A safetensors file is never mapped:
+A read raises `DamagedFile` for the first and `OSError` for the second. A safetensors file is never mapped:
 some mounts refuse that, and on others a passing error in a mapped file kills the process.
 """
 
 import errno
+import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,13 @@ from ..runtime.files import with_retry
 from ..upstream.transformers import layout
 
 T = TypeVar("T")
+_FLOAT_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.complex64: "C64",
+}
 
 
 class DamagedFile(Exception):
@@ -36,6 +44,24 @@ def readers(file: Path) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
 
 def tensors_in(file: Path) -> Iterator[tuple[str, torch.Tensor]]:
     return ((name, read()) for name, read in readers(file))
+
+
+def write_tensors(tensors: Mapping[str, torch.Tensor], file: Path) -> None:
+    """Writes floats as a safetensors file. The library's own writer needs all of them in the host's memory at once."""
+    widest_first = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # so that each one lies aligned
+    header = {}
+    start = 0
+    for name in widest_first:
+        tensor = tensors[name]
+        offsets = [start, start + tensor.nbytes]
+        header[name] = {"dtype": _FLOAT_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+        start += tensor.nbytes
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(encoded).to_bytes(8, "little") + encoded)
+        for name in widest_first:
+            stream.write(tensors[name].detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
 
 def flattened(value: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:

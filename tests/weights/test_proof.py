@@ -162,7 +162,7 @@ def test_an_earlier_adapter_in_the_folder_is_named():
 def test_weights_beside_an_adapter_are_announced_and_kept():
     trainer = saved(with_unfrozen_norm())
     assert kit.alarms(trainer) == ["weights_not_saved", "saved_model_differs"]
-    assert all("modules_to_save=['norm']" in each.message for each in trainer.incidents if each.severity == "warning")
+    assert all("=['model.norm']" in each.message for each in trainer.incidents if each.severity == "warning")
     model = peft.PeftModel.from_pretrained(kit.causal_lm(), "final")
     assert not logits(model).equal(logits(trainer.model))
     assert not model.load_state_dict(load_file("final/unsaved_weights.safetensors"), strict=False).unexpected_keys

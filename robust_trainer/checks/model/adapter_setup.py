@@ -13,6 +13,10 @@ from ..base import Run
 from ..extra_hooks import ModelCheck
 
 _LEAST_SIMILARITY = 0.8  # of a misspelt name and the one that was meant
+_HOW_TO_UNTIE = (  # a load with tie_word_embeddings=False finds no head in the files, and makes a random one
+    "model.config.tie_word_embeddings = False; head = model.get_output_embeddings(); "
+    "head.weight = torch.nn.Parameter(head.weight.detach().clone())"
+)
 
 
 class AdapterSetup(ModelCheck):
@@ -109,7 +113,7 @@ def _half_adapted_tie(run: Run) -> Iterator[Incident]:
         "adapter_misconfigured",
         f"{names[adapted]} is adapted and {names.get(other)} is not, although the two share their weights. Merging "
         "the adapter, or loading the merged model, ties them again and gives a model that was never trained.\n"
-        "Name both, with ensure_weight_tying=True where PEFT has it, or load the model with tie_word_embeddings=False.",
+        f"Untie them before get_peft_model, and before you load the adapter to merge it:\n{_HOW_TO_UNTIE}",
         cause="tied_embeddings",
         module=names[adapted],
     )

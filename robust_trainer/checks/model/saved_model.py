@@ -11,7 +11,7 @@ from ...upstream import engines, peft
 from ...upstream.transformers import saving
 from ...weights.proof import Proof
 from ..base import Check, Run
-from .unsaved import HOW_TO_REBUILD, how_to_save
+from .unsaved import HOW_TO_REBUILD, how_to_save, what_changed_base
 
 _LONGEST_DEFECT = 200  # characters
 _MOST_MISFITS = 2  # in a message
@@ -38,14 +38,49 @@ class SavedModel(Check):
                 misfits=list(proof.misfits)[:NAMED],
                 extra_file=str(proof.kept_in) if proof.kept_in else None,
             )
+        if proof.changed_base:
+            yield _changed_base(run, proof)
+
+
+def _changed_base(run: Run, proof: Proof) -> Incident:
+    names = proof.changed_base
+    inits = set(peft.rewritten_weights(run.model).values())
+    remedy = "Call save_model again with GuardConfig(mend=True), on a disk that has room for those weights."
+    if run.config.mend and run.engine.sharded:
+        remedy = "Before training, save the changed base with save_pretrained, and later load the adapter on that."
+    finding = run.finding(
+        "saved_model_differs",
+        f"{proof.folder} holds only the adapter, and {what_changed_base(inits)} has changed the base under it: "
+        f"{listed([*map(peft.short_name, names)])}.\n{remedy}",
+        cause="base",
+        folder=str(proof.folder),
+        missing=names[:NAMED],
+        altered=[],
+        extra_file=str(proof.kept_in) if proof.keeps_base else None,
+    )
+    if not proof.keeps_base:
+        return finding
+    folder = repr(str(proof.folder))
+    steps = [f"model = peft.PeftModel.from_pretrained(base, {folder})"]
+    if inits:  # PEFT would run the initialisation again, and some fail without their data
+        steps = [
+            f"config = peft.PeftConfig.from_pretrained({folder})",
+            "config.init_lora_weights = True",
+            f"model = peft.PeftModel.from_pretrained(base, {folder}, config=config)",
+        ]
+    how = "those weights are kept in an extra file. To get the trained model back, load the base and run:"
+    return finding.as_mended("\n".join([how, *steps, _load_extra_file(proof)]))
+
+
+def _load_extra_file(proof: Proof) -> str:
+    return f"model.load_state_dict(safetensors.torch.load_file({str(proof.kept_in)!r}), strict=False)"
 
 
 def _message(run: Run, proof: Proof) -> str:
     lines = [f"loading {proof.folder} will not give the model that was trained: {'; '.join(_evidence(proof))}."]
     if proof.kept_in:
         lines.append(
-            "Those weights are kept in an extra file. After loading the model, call "
-            f"model.load_state_dict(safetensors.torch.load_file({str(proof.kept_in)!r}), strict=False)."
+            f"Those weights are kept in an extra file. After loading the model, call {_load_extra_file(proof)}."
         )
     if proof.is_checkpoint:
         lines.append("It does not count as a good checkpoint.")
@@ -74,7 +109,7 @@ def _remedy(run: Run, proof: Proof) -> str:
     if proof.defect:
         return "Save to an empty folder on a disk that has room, and look for code of your own that changes the files."
     if peft.configs(run.model) and not proof.altered and not proof.strays:
-        return f"{how_to_save(proof.missing)}."
+        return how_to_save(run.model, proof.missing)
     return "Look for a wrapper, such as torch.compile or a second PeftModel, and for code of your own that saves."
 
 

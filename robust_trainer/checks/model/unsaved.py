@@ -1,18 +1,19 @@
 """Names, before the first step, the weights that will be trained and that a saved model will not give back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import nn
 
 from ...incidents import NAMED, Incident, defaults
 from ...runtime.text import listed
-from ...upstream import peft, user_code
+from ...upstream import engines, peft, user_code
 from ...upstream.torch import optimizer
-from ...upstream.torch.tensors import all_weights, identity
+from ...upstream.torch.tensors import aliases, all_weights, identity
 from ...upstream.transformers import loading, saving
 from ...upstream.transformers.language_model import without_wrappers
-from ...weights.proof import irreplaceable
+from ...weights.changed_base import changed_base, is_left_to_loader
+from ...weights.proof import UNSAVED_FILE, irreplaceable
 from ..base import Run
 from ..extra_hooks import ModelCheck
 
@@ -34,6 +35,7 @@ class Unsaved(ModelCheck):
         needed = irreplaceable(run.trainer, weights)
         if peft.configs(model):
             yield from _outside_adapter(run, model, weights, needed)
+            yield from _changed_base(run, model, weights, needed)
         elif misfits := loading.misfits(model, weights, needed):
             name, how = next(iter(misfits.items()))
             message = f"from_pretrained will build a model from config.json, and {name} {how}.\n{HOW_TO_REBUILD}"
@@ -61,7 +63,7 @@ def _outside_adapter(
     finding = run.finding(
         "weights_not_saved",
         f"only the adapter will be saved, and it leaves out what {what}: {listed([*map(peft.short_name, names)])}. "
-        f"A loaded model will have other values there.\n{how_to_save(names)}.",
+        f"A loaded model will have other values there.\n{how_to_save(model, names)}",
         cause="adapter",
         weights=names[:NAMED],
     )
@@ -69,12 +71,81 @@ def _outside_adapter(
     yield finding.with_severity("info") if may_save_them else finding
 
 
-def how_to_save(names: list[str]) -> str:
-    """The remedy that has PEFT save the weights of these names."""
-    modules = []
-    for name in names:
-        path = peft.short_name(name).rpartition(".")[0]
-        ending = path.rpartition(".")[2]
-        modules.append(path if ending.isdigit() else ending)  # a number alone would match in every list of layers
-    distinct = list(dict.fromkeys(modules))
-    return f"Add modules_to_save={distinct[:_MOST_MODULES]} to the PEFT config, or set its task_type for a head"
+def _changed_base(
+    run: Run, model: nn.Module, weights: Mapping[str, torch.Tensor], needed: list[str]
+) -> Iterator[Incident]:
+    """Only `check()` compares the base with its files. A run does that when it saves the model."""
+    rewritten = peft.rewritten_weights(model)
+    names = list(rewritten)
+    if run.is_preview and not run.engine.sharded and not names:
+        saved = {*map(identity, peft.saved_weights(model, weights)), *(identity(weights[name]) for name in needed)}
+        names = changed_base(model, {name: each for name, each in weights.items() if identity(each) not in saved})
+    if not names:
+        return
+    inits = set(rewritten.values())
+    is_repeatable = bool(inits) and all(map(peft.is_repeatable, inits))
+    remedy = "Leave GuardConfig.mend on, and save with trainer.save_model."
+    if is_repeatable:
+        remedy = "Load it with PeftModel.from_pretrained on the unquantized base, which makes the same change again."
+    finding = run.finding(
+        "weights_not_saved",
+        f"only the adapter will be saved, and {what_changed_base(inits)} has changed the base under it: "
+        f"{listed([*map(peft.short_name, names)])}.\n{remedy}",
+        cause="base",
+        weights=names[:NAMED],
+    )
+    if run.config.mend and engines.PROOF in run.engine.features and not is_left_to_loader(model, weights):
+        yield finding.as_mended(
+            f"trainer.save_model keeps those weights in {UNSAVED_FILE}, and says how to load them. Checkpoints do not "
+            "hold them, so call set_seed before you build a model that you may want to resume."
+        )
+    else:
+        yield finding.with_severity("info") if is_repeatable else finding
+
+
+def what_changed_base(inits: Collection[str]) -> str:
+    """The subject of a sentence about a base that was changed, given the `init_lora_weights` that do so."""
+    return " and ".join(f"init_lora_weights={init!r}" for init in sorted(inits)) or "the script"
+
+
+def how_to_save(model: nn.Module, names: list[str]) -> str:
+    """The remedy that has the weights of these names saved, and trains no others."""
+    model = without_wrappers(model)
+    paths = {peft.short_name(name).rpartition(".")[0] for name in names}
+    modules = peft.module_names(model)
+    entries = [_entry_for(path, paths, modules) for path in sorted(paths)]
+    distinct = list(dict.fromkeys(entries))
+    if None in entries or len(distinct) > _MOST_MODULES or not _are_whole_modules(model, names, paths):
+        return (
+            f"modules_to_save cannot name just these. Save with trainer.save_model, which keeps them in {UNSAVED_FILE} "
+            "and says how to load them."
+        )
+    settings = [getattr(config, "modules_to_save", None) or () for config in peft.configs(model).values()]
+    present = [name for setting in settings for name in setting]
+    return f"Set modules_to_save={list(dict.fromkeys([*present, *distinct]))} in the PEFT config."
+
+
+def _entry_for(path: str, wanted: set[str], modules: Mapping[str, bool]) -> str | None:
+    """The shortest ending of `path` that matches only `wanted` modules. PEFT takes each whose name ends with it."""
+    if modules.get(path, True):  # it has an adapter, or is a part of one
+        return None
+    parts = path.split(".")
+    endings = (".".join(parts[start:]) for start in reversed(range(len(parts))) if not parts[start].isdigit())
+    for ending in endings:
+        if all(name in wanted for name in modules if name.endswith(ending)):
+            return ending
+    return None
+
+
+def _are_whole_modules(model: nn.Module, names: list[str], paths: set[str]) -> bool:
+    """Whether the modules hold no other parameter, which PEFT would unfreeze, and no tied one, which it would untie.
+
+    Of a module that has learnt only in its buffers, as BatchNorm does, there is no other way to save them.
+    """
+    ties = aliases(all_weights(model))
+    if any(len(ties.get(name, ())) > 1 for name in names):
+        return False
+    parameters = {peft.short_name(name) for name, _ in model.named_parameters()}
+    wanted = parameters & {*map(peft.short_name, names)}
+    prefixes = tuple(f"{path}." for path in paths if any(name.rpartition(".")[0] == path for name in wanted))
+    return all(name in wanted for name in parameters if name.startswith(prefixes))

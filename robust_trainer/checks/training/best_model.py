@@ -1,14 +1,20 @@
 """Checks that `metric_for_best_model` and `greater_is_better` will pick the best checkpoint."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from math import isfinite
 from typing import Any
 
+from ...config import GuardConfig
 from ...curves.evaluations import against_the_loss
 from ...curves.log import number
-from ...curves.metrics import direction
+from ...curves.metrics import direction, is_error
 from ...incidents import Incident, defaults
 from ...messages import training as messages
+from ...upstream import engines, user_code
+from ...upstream.kinds import Trainer
+from ...upstream.transformers import training_loop
+from ...upstream.transformers.seams import Seam
 from ..base import Check, Run
 
 _NON_FINITE_EVALUATIONS = 2  # after so many, the metric is taken to be never finite
@@ -24,17 +30,14 @@ class BestModel(Check):
 
     def before_training(self, run: Run) -> Iterator[Incident]:
         self._values: list[float] = []
-        self._metric = run.args.metric_for_best_model or ""
-        if self._metric and not self._metric.startswith("eval_"):
-            self._metric = f"eval_{self._metric}"
+        self._metric = best_metric_key(run.args)
         if (run.is_preview or self._metric == "eval_loss") and run.args.eval_strategy != "no":
             yield from self._judge_by_name(run)
 
     def on_log(self, run: Run, logs: Mapping[str, Any]) -> Iterator[Incident]:
         if self._metric not in logs:
             return
-        logged = logs[self._metric]
-        value = number(logged.item() if hasattr(logged, "item") else logged)
+        value = metric_value(logs[self._metric])
         if value is None:
             return
         self._values.append(value)
@@ -53,7 +56,10 @@ class BestModel(Check):
     def _judge_by_name(self, run: Run) -> Iterator[Incident]:
         greater_is_better = bool(run.args.greater_is_better)
         wrong_direction = -1 if greater_is_better else 1
-        if direction(self._metric) == wrong_direction:
+        if mends_loop(run.trainer, run.config) and is_default_for_error(run.trainer):
+            if run.is_preview:  # in a run, the mend speaks for itself
+                yield messages.best_metric_turned(self._metric)
+        elif direction(self._metric) == wrong_direction:
             yield messages.best_metric_backwards(self._metric, greater_is_better)
         self._metric = ""
 
@@ -66,3 +72,32 @@ class BestModel(Check):
     def _report_never_finite(self) -> Iterator[Incident]:
         yield messages.best_metric_never_finite(self._metric, self._values[-1])
         self._metric = ""
+
+
+def mends_loop(trainer: Trainer, config: GuardConfig) -> bool:
+    """Whether the mends are on, and the loop is one to which they can be attached."""
+    return config.mend and not training_loop.has_own_loop(type(trainer)) and not engines.why_unguarded(trainer)
+
+
+def best_metric_key(args: Any) -> str:
+    """The key that `metric_for_best_model` has in an evaluation; empty if it is not set."""
+    if not args.metric_for_best_model:
+        return ""
+    return "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
+
+
+def metric_value(logged: Any) -> float | None:
+    """A logged value as a float, if it is a number."""
+    return number(logged.item() if hasattr(logged, "item") else logged)
+
+
+def is_default_for_error(trainer: Trainer) -> bool:
+    """Whether the highest value of an error will count as the best, and nothing shows that the user has asked for that.
+
+    Upstream's default is `False` for a name that ends in "loss", and `True` for any other.
+    """
+    metric = best_metric_key(trainer.args)
+    if not trainer.args.greater_is_better or metric.endswith("loss") or not is_error(metric):
+        return False
+    is_on_command_line = any(each.replace("-", "_").startswith("__greater_is_better") for each in sys.argv[1:])
+    return not is_on_command_line and not user_code.overrides(trainer, Seam.BEST.value)

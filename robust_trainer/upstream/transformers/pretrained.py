@@ -11,6 +11,7 @@ from transformers.utils.hub import cached_file
 
 from ..kinds import Trainer
 from ..torch.tensors import plain_name
+from . import layout
 from .language_model import base_model, output_layer
 
 
@@ -53,6 +54,12 @@ def published_vocabulary(model: Any) -> int | None:
     backbone = getattr(base_model(model), "base_model", model)
     size = vars(backbone).get("vocab_size")
     return size if isinstance(size, int) else None
+
+
+def published_weight_files(model: Any) -> list[Path]:
+    """The files from which the model's weights were loaded, if they are on this disk."""
+    config = _published_file(model, "config.json")
+    return layout.pretrained_files(config.parent) if config else []
 
 
 def stop_tokens(trainer: Trainer, aligned: bool) -> list[int] | None:

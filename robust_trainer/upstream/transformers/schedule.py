@@ -10,6 +10,7 @@ from ..kinds import Trainer
 from ..versions import EVALUATES_LAST_STEP
 
 WITHOUT_WARM_UP = ("constant", "reduce_lr_on_plateau")  # schedulers
+FOLLOW_A_METRIC = ("reduce_lr_on_plateau", "greedy")  # schedulers
 TRAINING_METHODS = ("train", "_inner_training_loop")  # those of a trainer that start the loop
 
 

@@ -151,6 +151,7 @@ class Argument(Enum):
     """An argument that the guard reads in a wrapped call: its method, its name and its position."""
 
     RESUME = "train", "resume_from_checkpoint", 0
+    SEARCH_TRIAL = "train", "trial", 1
     RESUMED = "_inner_training_loop", "resume_from_checkpoint", 2
     TRIAL = "_inner_training_loop", "trial", 3
     IGNORED_KEYS = "_inner_training_loop", "ignore_keys_for_eval", 4

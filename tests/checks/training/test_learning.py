@@ -38,7 +38,7 @@ FALLING, RISING = [0.9, 0.7, 0.5, 0.3, 0.1], [0.1, 0.3, 0.5, 0.7, 0.9]
 @pytest.mark.parametrize(
     ("name", "values", "greater_is_better", "at"),
     [
-        ("wer", FALLING, None, [2]),
+        ("wer", FALLING, None, []),
         ("wer", FALLING, False, []),
         ("wer", [-each for each in FALLING], True, []),
         ("accuracy", RISING, False, [2]),

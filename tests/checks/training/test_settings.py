@@ -1,10 +1,12 @@
 """Arguments that cannot do what they say."""
 
+import re
+
 import pytest
 import torch
 
 import kit
-from kit.faults import On, trained
+from kit.faults import On, logged, trained
 
 BEST = {"load_best_model_at_end": True, "eval_strategy": "steps", "save_strategy": "steps"}
 
@@ -42,6 +44,36 @@ def test_schedules(settings, named):
     assert ineffective(trained(init={"eval_dataset": kit.dataset("Trainer", 4)}, **settings)) == named
 
 
+def remedied(**settings):
+    """A run with these settings, and one that also has those which its warning says to set."""
+    init = {"eval_dataset": kit.dataset("Trainer", 4, seed=1)}
+    faulty = trained(init=init, **settings)
+    (incident,) = kit.incidents(faulty, "setting_ineffective")
+    told = re.findall(r"(\w+)=([\w'\"]+)", incident.message.rpartition("Set ")[2])
+    trainer = trained(init=init, output_dir="remedied", **settings | {name: eval(value) for name, value in told})
+    assert ineffective(trainer) == []
+    return faulty, trainer
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"warmup_steps": 2, "lr_scheduler_type": "constant"}, [0, 5e-3, 1e-2, 1e-2]),
+        ({"warmup_steps": 40, "max_steps": 10}, [0, *(left / 900 for left in range(9, 0, -1))]),
+    ],
+)
+def test_the_remedy_gives_a_warm_up_that_reaches_the_rate(settings, rates):
+    _, trainer = remedied(**settings)
+    assert logged(trainer, "learning_rate") == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("settings", [{"load_best_model_at_end": True}, {**BEST, "eval_steps": 2, "eval_delay": 50}])
+def test_the_remedy_gives_a_best_model_and_the_same_steps(settings):
+    faulty, trainer = remedied(**settings)
+    assert len(logged(trainer, "eval_loss")) == 4 and trainer.state.best_metric == min(logged(trainer, "eval_loss"))
+    assert trainer.state.best_model_checkpoint and logged(trainer, "loss") == logged(faulty, "loss")
+
+
 def test_a_schedule_of_the_scripts_own_is_not_judged_by_the_arguments():
     model = kit.causal_lm()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -55,17 +87,6 @@ def test_a_callback_may_ask_for_the_evaluations():
     assert ineffective(trained(callbacks=[ask], **settings)) == []
 
 
-@pytest.mark.parametrize("passed_on", [False, True])
-def test_a_checkpoint_that_is_named_only_in_the_arguments(passed_on):
-    trained(save_strategy="steps", save_steps=2)
-    trainer = trained(resume_from_checkpoint="out/checkpoint-2", resume="out/checkpoint-2" if passed_on else None)
-    assert ineffective(trainer) == ["resume_from_checkpoint"] * (not passed_on)
-
-
-def test_a_first_start_of_a_job_that_looks_for_its_checkpoint_itself():
-    assert ineffective(trained(resume_from_checkpoint="out/latest")) == []
-
-
 @pytest.mark.parametrize("has_prompts", [False, True])
 def test_completion_only_loss_needs_completions(has_prompts):
     data = kit.dataset("SFTTrainer")
@@ -76,3 +97,5 @@ def test_completion_only_loss_needs_completions(has_prompts):
     )
     trainer = trained("SFTTrainer", data=data, completion_only_loss=True)
     assert ineffective(trainer) == ["completion_only_loss"] * (not has_prompts)
+    batch = next(iter(trainer.get_train_dataloader()))
+    assert bool((batch["labels"][:, 0] == -100).all()) == has_prompts
