@@ -9,7 +9,7 @@ DEMO = Path(__file__).parents[1] / "examples" / "demo"
 EXPECTED = {  # what stock ends with, and what the guard does; `nan_step` trains a real model, and takes minutes
     "long_prompts": ("learns from 16 of 64 rows", "[data_truncated]"),
     "unsaved_head": ("10.8 as loaded", "[weights_not_saved, saved_model_differs]"),
-    "wrong_best": ("keeps the model with", "[best_model_wrong]"),
+    "wrong_best": ("keeps the model with", "the lowest [best_model_wrong]"),
     "dead_reward": ("`correct` gave 0", "reward_function_dead"),
     "torn_checkpoint": ("the resume raises", "ends at step 30 [checkpoint_unusable]"),
     "interruption": ("keeps 10 steps", "keeps 19 steps [interrupted]"),

@@ -30,6 +30,7 @@ CONTAINED = {
     "It holds NaN weights",
     "Resuming a Mixtral resets its experts",
     "A NaN evaluation batch decides the best model",
+    "The highest error rate is taken for the best",
     "GRPO: NaN loss on one step",
     "GRPO: one reward is NaN",
     "RLOO: one reward is -Inf",

@@ -30,7 +30,8 @@ def run(fault, library, folder):
 
 def warnings_in(folder):
     lines = (line for file in folder.glob("incidents.jsonl") for line in file.read_text().splitlines())
-    return dict.fromkeys(each["code"] for each in map(json.loads, lines) if each["severity"] != "info")
+    printed = (each for each in map(json.loads, lines) if each["severity"] != "info" or each["details"].get("mended"))
+    return dict.fromkeys(each["code"] for each in printed)
 
 
 def main():

@@ -81,6 +81,8 @@ def wrong_best(library, folder):
     trainer = plain_trainer(library, folder, init=init, max_steps=40, **every, **best)
     trainer.train()
     lowest = min(row["eval_wer"] for row in trainer.state.log_history if "eval_wer" in row)
+    if trainer.state.best_metric == lowest:
+        return f"keeps the model with {lowest:.0%} errors, the lowest"
     return f"keeps the model with {trainer.state.best_metric:.0%} errors, not {lowest:.0%}"
 
 

@@ -11,6 +11,7 @@ from peft.tuners.lora.corda import preprocess_corda
 
 import kit
 from kit.faults import lora, same_run, trained
+from robust_trainer.upstream.versions import TRANSFORMERS_5
 from robust_trainer.weights import changed_base
 from robust_trainer.weights.tensor_files import write_tensors
 
@@ -59,7 +60,7 @@ def initialised(init, base):
         ("pissa_niter_0", kit.causal_lm),
         ("olora", published),
         ("corda", published),
-        ("loftq", published),
+        pytest.param("loftq", published, marks=pytest.mark.skipif(not TRANSFORMERS_5, reason="that peft needs a GPU")),
     ],
 )
 def test_an_initialisation_that_rewrites_the_base(init, base):
