@@ -11,13 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..checks import stored_names
 from ..runtime.files import with_retry
 from ..upstream.transformers import layout
 from .state_file import STATE_FILE, Digest, SavedState
 
 BAD_OPTIMIZER = "its optimizer state is not finite"
 _READERS = 4  # threads
-_DATA_CHECK = "The comparison of the data and the seed"  # its state has a digest of the training set
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _are_different_jobs(first: Checkpoint, second: Checkpoint) -> bool:
     """Whether two checkpoints show other numeric arguments, or other data."""
     if layout.saved_arguments(first.path) != layout.saved_arguments(second.path):
         return True
-    data = [each.state.check_states().get(_DATA_CHECK) for each in (first, second)]
+    data = [each.state.check_states().get(stored_names.IDENTITY) for each in (first, second)]
     return None not in data and data[0] != data[1]
 
 

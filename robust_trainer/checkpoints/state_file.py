@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..checks import stored_names
 from ..curves.divergence import Detector
 from ..curves.rollouts import RolloutHealth
 from ..runtime.files import decode, replacing, with_retry
@@ -17,9 +18,8 @@ from ..upstream.transformers import layout
 
 STATE_FILE = "robust_trainer_state.json"
 STATE_FORMAT = 1
-_MOVEMENT = "The check that the weights move"
-_ROLLOUTS = "The check of the rollouts"
-_CHECKS_IN_FIELDS = {"progress_judged": _MOVEMENT, "rollouts": _ROLLOUTS}  # where 0.1.0 and 0.2.0 stored these states
+# Where 0.1.0 and 0.2.0 stored the states of these checks.
+_CHECKS_IN_FIELDS = {"progress_judged": stored_names.MOVEMENT, "rollouts": stored_names.ROLLOUTS}
 
 
 class Digest(NamedTuple):
@@ -98,7 +98,7 @@ class SavedState:
         try:
             if state.detector:
                 Detector(judge_loss=True).restore(state.detector)
-            if rollouts := state.checks.get(_ROLLOUTS):
+            if rollouts := state.checks.get(stored_names.ROLLOUTS):
                 RolloutHealth().restore(rollouts)
         except (LookupError, TypeError, AttributeError, OverflowError) as error:
             raise ValueError(f"it is damaged: {error!r}") from None

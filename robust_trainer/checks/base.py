@@ -149,6 +149,15 @@ class Run:
             raise ValueError(f"{code!r} is not among its codes, {list(self.codes)}")
         return Incident(code=code, severity=self.codes[code], step=0, message=str(message), details=details)
 
+    def finding_from(self, verdict: Incident) -> Incident:
+        """`finding`, for the verdict of a rule that the check shares with `report`, the core or another check.
+
+        The severity that the rule chose stays. A `check_skipped` is no finding of the check's, and passes as it is.
+        """
+        if verdict.is_a("check_skipped"):
+            return verdict
+        return self.finding(verdict.code, verdict.message, **verdict.details).with_severity(verdict.severity)
+
 
 Findings = Iterable["Incident | Part | Survey"] | None
 

@@ -26,7 +26,7 @@ class RowCheck(Check):
     def judge(self, run: Run, name: str, flaw: Flaw, indices: Array | None) -> Incident:
         """The `malformed_row` for a flaw of the stored dataset of this name, at the severity that it deserves."""
         trainer = run.trainer
-        found = malformed_row(flaw, name, indices)
+        found = run.finding_from(malformed_row(flaw, name, indices))
         if not flaw.provable:
             return found
         if name == TRAINING_SET:

@@ -6,14 +6,12 @@ repeats each computation to catch faults that come and go. Neither touches a glo
 """
 
 import math
-import socket
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..incidents import Incident, finding
 from .computations import COMPUTATIONS, Computation, tolerance
 
 # Above what rounding explains even where float32 products are computed in bfloat16.
@@ -57,23 +55,23 @@ class Measurement(NamedTuple):
     worst: Deviation
 
 
-class _Failure(NamedTuple):
+class Failure(NamedTuple):
+    """An operation that the short form found grossly wrong."""
+
     operation: str
     batch_size: int
     worst: Deviation
 
 
-def quick_check(device: torch.device, rank: int = 0, *, seed: int = 0) -> list[Incident]:
-    """The short form: nothing for a sound device, and else one `device_mismatch`."""
+def quick_check(device: torch.device, *, seed: int = 0) -> list[Failure]:
+    """The short form, which finds nothing on a sound device."""
     failures = []
     for operation, size in product(COMPUTATIONS, _QUICK_BATCH_SIZES):
         computation = COMPUTATIONS[operation](np.random.default_rng(seed), torch.float32, size, _QUICK_WIDTH)
         worst = max(_deviation(computation, device) for _ in range(_QUICK_REPEATS))
         if worst.error > GROSS_ERROR:
-            failures.append(_Failure(operation=operation, batch_size=size, worst=worst))
-    if not failures:
-        return []
-    return [_mismatch(failures, device, rank)]
+            failures.append(Failure(operation=operation, batch_size=size, worst=worst))
+    return failures
 
 
 def full_check(
@@ -103,24 +101,3 @@ def _deviation(computation: Computation, device: torch.device) -> Deviation:
         quantity = "gradient" if position else "value"
         deviations.append(Deviation(error=error, quantity=quantity, found=found, expected=expected))
     return max(deviations)
-
-
-def _mismatch(failures: list[_Failure], device: torch.device, rank: int) -> Incident:
-    operation, batch_size, worst = failures[0]
-    host = socket.gethostname()
-    return finding(
-        "device_mismatch",
-        f"{device} on host {host} (rank {rank}) computes wrong results: {operation} at batch size "
-        f"{batch_size} gave {worst}.\n"
-        "The inputs were the check's own, so the cause is the device, its driver or a patch to torch, not your data.\n"
-        "Run `robust-trainer doctor` on that host, and train on another device until it passes.",
-        severity=None if device.type in ("cpu", "cuda") else "warning",
-        host=host,
-        rank=rank,
-        device=str(device),
-        operations=list(dict.fromkeys(failure.operation for failure in failures)),
-        batch_size=batch_size,
-        quantity=worst.quantity,
-        found=worst.found if math.isfinite(worst.found) else str(worst.found),
-        expected=worst.expected,
-    )

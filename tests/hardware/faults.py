@@ -1,9 +1,13 @@
 """Wrong kernels, planted below torch's Python functions and autograd, where a faulty device's would be."""
 
 import itertools
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from robust_trainer.checks.base import Run
+from robust_trainer.checks.machine.device import Device
 
 aten = torch.ops.aten
 CROSS_ENTROPY = aten.nll_loss_forward.default
@@ -48,3 +52,10 @@ def raising(error):
         raise error
 
     return damage
+
+
+def findings_on(device, rank=0):
+    """What the check before training makes of this device."""
+    trainer = SimpleNamespace(args=SimpleNamespace(device=device))
+    unused = dict.fromkeys(["config", "world_size", "engine", "preparations", "given"])
+    return list(Device().before_wrapping(Run(trainer=trainer, rank=rank, codes=Device.codes, **unused)))

@@ -81,7 +81,7 @@ def test_the_self_check_runs_on_a_device_without_autocast(monkeypatch):
     monkeypatch.setattr(torch, "autocast", refuse)
     assert quick_check(torch.device("cpu")) == []
     with Planted(faults.PRODUCT, faults.zero):
-        assert [each.code for each in quick_check(torch.device("cpu"))] == ["device_mismatch"]
+        assert [each.code for each in faults.findings_on(torch.device("cpu"))] == ["device_mismatch"]
 
 
 @pytest.mark.parametrize(("setting", "precision"), [("highest", "ieee"), ("high", "tf32")])

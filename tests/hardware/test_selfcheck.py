@@ -49,7 +49,7 @@ def share_of_tolerance(device, dtype, seeds, operations=COMPUTATIONS):
 
 @DEVICES
 def test_a_thousand_seeds_raise_nothing(device):
-    assert [incident for seed in range(1000) for incident in quick_check(device, seed=seed)] == []
+    assert [failure for seed in range(1000) for failure in quick_check(device, seed=seed)] == []
 
 
 @DEVICES
@@ -65,7 +65,7 @@ def test_a_thousand_seeds_raise_nothing(device):
 )
 def test_a_kernel_that_returns_zero_is_named(device, kernel, quantity, operations):
     with Planted(kernel, faults.zero):
-        [incident] = quick_check(device, rank=3)
+        [incident] = faults.findings_on(device, rank=3)
     assert (incident.code, incident.severity) == ("device_mismatch", "error")
     expected = {"host": socket.gethostname(), "rank": 3, "device": str(device), "operations": operations, "found": 0}
     assert incident.details.items() >= (expected | {"quantity": quantity}).items()
@@ -75,7 +75,7 @@ def test_a_kernel_that_returns_zero_is_named(device, kernel, quantity, operation
 
 def test_a_nan_result_is_a_mismatch_with_strict_json_details():
     with Planted(faults.SIGMOID_LOSS, faults.nan):
-        [incident] = quick_check(CPU)
+        [incident] = faults.findings_on(CPU)
     assert json.loads(json.dumps(incident.details, allow_nan=False))["found"] == "nan"
 
 
@@ -83,7 +83,7 @@ def test_on_other_devices_a_mismatch_is_a_warning(monkeypatch):
     run = Computation.run  # there is no such device here, so the CPU computes in its place
     monkeypatch.setattr(Computation, "run", lambda probe, _: run(probe, CPU))
     with Planted(faults.CROSS_ENTROPY, faults.zero):
-        [incident] = quick_check(torch.device("xpu", 1))
+        [incident] = faults.findings_on(torch.device("xpu", 1))
     assert (incident.code, incident.severity, incident.details["device"]) == ("device_mismatch", "warning", "xpu:1")
 
 
@@ -127,7 +127,7 @@ def test_the_callers_modes_do_not_matter(device, mode):
         assert quick_check(device) == []
         assert share_of_tolerance(device, torch.float32, seeds=1) < 1
         with Planted(faults.CROSS_ENTROPY, faults.zero):
-            assert [incident.code for incident in quick_check(device)] == ["device_mismatch"]
+            assert [incident.code for incident in faults.findings_on(device)] == ["device_mismatch"]
 
 
 @DEVICES
@@ -204,7 +204,7 @@ def test_tf32_widens_the_tolerance_of_float32_products_only(monkeypatch):
 def test_a_sound_gpu_stays_well_inside_the_tolerances(dtype, precision):
     with setting(torch.backends.cuda.matmul, "fp32_precision", precision):
         shares = {name: share_of_tolerance(CUDA, dtype, seeds=100, operations=[name]) for name in COMPUTATIONS}
-        assert [incident for seed in range(100) for incident in quick_check(CUDA, seed=seed)] == []
+        assert [failure for seed in range(100) for failure in quick_check(CUDA, seed=seed)] == []
     print(f"{dtype}, {precision}: largest share of the tolerance {shares}")
     assert max(shares.values()) < 0.5, shares
 

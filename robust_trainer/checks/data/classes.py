@@ -126,7 +126,7 @@ def _one_class(run: Run, where: str, parts: list[_Labels]) -> Iterator[Incident]
     if labels.total < _FEWEST_LABELS or len(labels.values) != 1:
         return
     (label,) = labels.values
-    found = data_messages.one_class(where, count=labels.total, label=label)
+    found = run.finding_from(data_messages.one_class(where, count=labels.total, label=label))
     if is_kto(run.trainer) or expectations(run.trainer).upstream_loss:
         yield found
     else:  # a loss of the user's may need no labels

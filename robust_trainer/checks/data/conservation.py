@@ -88,7 +88,7 @@ def _conclude(run: Run, name: str, record: Preparation, *results: list[Any]) -> 
         _remember_pieces(record, results[0])
     if record.packed is not None:
         found += _dropped_input(name, record, collation.loss_masks(run.trainer))
-    return as_info_if_unused(run.trainer, name, found)
+    return as_info_if_unused(run.trainer, name, [run.finding_from(verdict) for verdict in found])
 
 
 def _audit(name: str, record: Preparation) -> Iterator[Incident]:

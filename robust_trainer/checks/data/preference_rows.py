@@ -75,14 +75,14 @@ def _conclude(
     flaws_by_block: list[list[Flaw]],
 ) -> Iterator[Incident]:
     counts = total(counts_by_block, PairCounts)
-    yield summaries.summary_of_pairs(name, layout, counts, rows_left)
+    yield run.finding_from(summaries.summary_of_pairs(name, layout, counts, rows_left))
 
     found = summaries.truncation_of_pairs(name, record, layout, counts)
     if name == TRAINING_SET:
         found += _identical_answers(record, layout, counts, rows_left)
     for flaw in merged(chain.from_iterable(flaws_by_block)):
         found.append(malformed_row(flaw, name, origins.of_rows(record, flaw.rows)))
-    yield from as_info_if_unused(run.trainer, name, found)
+    yield from map(run.finding_from, as_info_if_unused(run.trainer, name, found))
 
 
 def _identical_answers(

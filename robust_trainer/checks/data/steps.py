@@ -27,7 +27,7 @@ class Steps(Check):
         with step_aside_on_error("the dataloader could not be made outside training"):
             has_no_batch = is_empty(dataset) or is_empty(run.trainer.get_train_dataloader())
         if has_no_batch:
-            yield no_training_steps(run.trainer)
+            yield run.finding_from(no_training_steps(run.trainer))
 
 
 def asks_for_steps(args: TrainingArguments) -> bool:

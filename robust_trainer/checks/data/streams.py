@@ -72,7 +72,7 @@ class Streams(RowCheck):
         return [as_warning(found) if _is_training_error(found) else found for found in self._collect(run)]
 
     def _collect(self, run: Run) -> list[Incident]:
-        found = [incident for slots in self._slots for incident in slots.collect()]
+        found = [run.finding_from(verdict) for slots in self._slots for verdict in slots.collect()]
         if found and _limits(expectations(run.trainer)) != self._limits:  # a callback has resized the model
             return [check_skipped(self.name, "the model's vocabulary has changed during the run")]
         return found

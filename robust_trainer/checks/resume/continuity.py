@@ -30,9 +30,9 @@ class Continuity(Check):
         lines |= _changed_batching(trainer, checkpoint, saved)
         lines |= _lost_stream_position(trainer)
         if lines:
-            yield not_continued_exactly(checkpoint, lines)
+            yield run.finding_from(not_continued_exactly(checkpoint, lines))
         elif run.resumed.inexact:
-            yield rescue_is_inexact(checkpoint, run.resumed.inexact)
+            yield run.finding_from(rescue_is_inexact(checkpoint, run.resumed.inexact))
 
 
 def _lost_stream_position(trainer: Trainer) -> dict[str, str]:

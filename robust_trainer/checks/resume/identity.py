@@ -13,6 +13,7 @@ from ...incidents import Incident, defaults
 from ...messages.resume import belongs_to_another_run
 from ...upstream.transformers import layout
 from ...upstream.trl import chat, preferences
+from .. import stored_names
 from ..base import Check, Run
 
 _SEEDS = ("seed", "data_seed")
@@ -24,7 +25,7 @@ _COLUMNS = tuple(dict.fromkeys(("input_ids", "labels", "label", "text", "prompt"
 class Identity(Check):
     """Keeps the seeds and a digest of the training set in each checkpoint, and compares them on a resume."""
 
-    name = "The comparison of the data and the seed"
+    name = stored_names.IDENTITY
     codes = defaults("resume_mismatch")
     _now: dict[str, Any] | None = None
     _saved: dict[str, Any] | None = None
@@ -43,7 +44,7 @@ class Identity(Check):
             return
         is_extended = run.args.ignore_data_skip and list(lines) == ["data"] and now["rows"] > saved["rows"]
         had_finished = run.steps_done >= run.trainer.state.max_steps
-        incident = belongs_to_another_run(run.resumed.checkpoint, lines, had_finished)
+        incident = run.finding_from(belongs_to_another_run(run.resumed.checkpoint, lines, had_finished))
         yield incident.with_severity("info") if is_extended else incident
 
     def state_dict(self) -> dict[str, Any] | None:

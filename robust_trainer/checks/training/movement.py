@@ -14,6 +14,7 @@ from ...upstream import deepspeed, engines
 from ...upstream.torch import optimizer
 from ...upstream.torch.tensors import readable
 from ...upstream.transformers.seams import Seams
+from .. import stored_names
 from ..base import Check, Part, Run, Step
 
 _SAMPLED_VALUES = 128  # of each tensor
@@ -94,7 +95,7 @@ class _Measurement(NamedTuple):
 class Movement(Check):
     """Compares the weights with their sample once warm-up is well over, or else at the end."""
 
-    name = "The check that the weights move"
+    name = stored_names.MOVEMENT
     codes = defaults("weights_unchanged")
 
     def on_start(self, run: Run, seams: Seams) -> None:
@@ -158,7 +159,7 @@ class Movement(Check):
             lost=lost,
             cause=self._likely_cause(run, is_low_precision),
         )
-        conclude = partial(_conclude, steps=run.steps_done, rate=max(rates.values(), default=0.0))
+        conclude = partial(_conclude, run, steps=run.steps_done, rate=max(rates.values(), default=0.0))
         return Part(key=self.name, value=measurement, conclude=conclude)
 
     def _expected_to_move(self, run: Run, samples: list[_Sample]) -> list[_Sample]:
@@ -190,16 +191,17 @@ class Movement(Check):
         )
 
 
-def _conclude(by_rank: list[_Measurement], steps: int, rate: float) -> Iterator[Incident]:
+def _conclude(run: Run, by_rank: list[_Measurement], steps: int, rate: float) -> Iterator[Incident]:
     moved = sum(measurement.moved for measurement in by_rank)
     total = sum(measurement.total for measurement in by_rank)
     update = sum(measurement.update for measurement in by_rank)
     lost = sum(measurement.lost for measurement in by_rank)
     if total and moved < _LEAST_MOVED_SHARE * total:
-        yield messages.weights_hardly_moved(share=moved / total, steps=steps, cause=by_rank[0].cause)
+        yield run.finding_from(messages.weights_hardly_moved(share=moved / total, steps=steps, cause=by_rank[0].cause))
     elif lost > _LOST_SHARE_TO_NOTE * update:
         lost_share = lost / update
-        finding = messages.updates_rounded_away(lost_share=lost_share, moved_share=moved / total, learning_rate=rate)
+        verdict = messages.updates_rounded_away(lost_share=lost_share, moved_share=moved / total, learning_rate=rate)
+        finding = run.finding_from(verdict)
         yield finding if lost_share >= _LOST_SHARE_TO_WARN else finding.with_severity("info")
 
 

@@ -57,7 +57,7 @@ class Review(Check):
         for rule in (*rules.CERTAIN, *rules.PASSING):
             if rule in self._reported:
                 continue
-            findings = list(rule(log, facts))
+            findings = [run.finding_from(verdict) for verdict in rule(log, facts)]
             since = self._warning_since.pop(rule, step)
             warns = any(finding.severity != "info" for finding in findings)
             is_settled = rule in rules.CERTAIN or step - since >= patience

@@ -7,13 +7,14 @@ from ...curves.rollouts import Rollout, RolloutHealth
 from ...incidents import Incident, defaults
 from ...upstream.kinds import is_rl
 from ...upstream.transformers.seams import Seams
+from .. import stored_names
 from ..base import Check, Run
 
 
 class Rollouts(Check):
     """Passes each rollout to the rules, and keeps their state in checkpoints."""
 
-    name = "The check of the rollouts"
+    name = stored_names.ROLLOUTS
     codes = defaults("no_reward_signal", "completions_truncated")
 
     def on_start(self, run: Run, seams: Seams) -> None:
@@ -26,11 +27,11 @@ class Rollouts(Check):
     def on_rollout(self, run: Run, rollout: Rollout) -> Iterator[Incident]:
         self._has_seen_rollout = True
         if self._rules:
-            yield from self._rules.observe(run.steps_done + 1, rollout)
+            yield from map(run.finding_from, self._rules.observe(run.steps_done + 1, rollout))
 
     def on_end(self, run: Run) -> Iterator[Incident]:
         if self._rules and self._has_seen_rollout:
-            yield from self._rules.finish(run.steps_done)
+            yield from map(run.finding_from, self._rules.finish(run.steps_done))
 
     def state_dict(self) -> dict[str, Any] | None:
         return self._rules.state() if self._rules else None

@@ -106,7 +106,7 @@ def _published_names(model: Any) -> set[str]:
     file = _published_file(model, "model.safetensors")
     if file is None:
         return set(_published_json(model, "model.safetensors.index.json").get("weight_map", ()))
-    with safe_open(file, framework="pt") as opened:
+    with safe_open(file, framework="pt", backend="pread") as opened:
         return set(opened.keys())
 
 
