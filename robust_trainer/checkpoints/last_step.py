@@ -79,7 +79,10 @@ class LastStep:
         self._sample_weights(complete=self._has_own_step)
 
     def note_next_step(self) -> None:
-        """The next step begins, at the point where a resumed run would restore the generators."""
+        """The next step begins, at the point where a resumed run would restore the generators.
+
+        The recorder's state of them cannot serve. It is taken later, when `on_step_begin` may have drawn from them.
+        """
         if self._position is None:
             self._position = self._current_position()
 

@@ -38,6 +38,7 @@ _FAILING_STEPS = 8
 class _RescueRequest:
     pending: list[str]
     inexact: str
+    together: bool  # all ranks take part
 
 
 class CheckpointManager:
@@ -126,7 +127,7 @@ class CheckpointManager:
     @contextmanager
     def rescuing(self, pending: list[str], inexact: str, together: bool) -> Iterator[None]:
         """Makes the save in this block a rescue."""
-        self._rescue = _RescueRequest(pending=pending, inexact=inexact)
+        self._rescue = _RescueRequest(pending=pending, inexact=inexact, together=together)
         self._all_ranks_save = together and not self._saves_together
         try:
             yield
@@ -179,7 +180,7 @@ class CheckpointManager:
                 context.observing_save(save.target, is_checkpoint=True) as self._save_observer,
                 self._rescues_hidden(),
             ):
-                result = save.write(partial(call, *args, **kwargs), before_state=keep_best)
+                result = self._write(save, partial(call, *args, **kwargs), keep_best)
         finally:
             self.is_saving = False
         keep_best()  # on the ranks that write no state
@@ -195,6 +196,12 @@ class CheckpointManager:
         if not trainer.control.should_save and not self._rescue:  # a script's own call, which no `on_save` follows
             self._prove(save)
         return result
+
+    def _write(self, save: Save, upstream: Callable[[], Any], keep_best: Callable[[], None]) -> Any:
+        if self._rescue is None or self._rescue.together:
+            return save.write(upstream, before_state=keep_best)
+        with saving.without_other_ranks(self._context.trainer) as show_best_step:
+            return save.write(upstream, before_state=show_best_step)
 
     @contextmanager
     def _rescues_hidden(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -146,12 +146,9 @@ class Rescue:
     def _write(self, inexact: str, is_alone: bool) -> None:
         trainer, target = self._trainer, self._target()
         is_new = not target.exists()
+        pending = self._last_step.pending()
         try:
-            with ExitStack() as stack:
-                if is_alone:
-                    stack.enter_context(saving.without_other_ranks(trainer))
-                stack.enter_context(self._last_step.rewound())
-                stack.enter_context(self._manager.rescuing(self._last_step.pending(), inexact, together=not is_alone))
+            with self._last_step.rewound(), self._manager.rescuing(pending, inexact, together=not is_alone):
                 saving.save_unscheduled(trainer, self._trial)
                 if not is_alone:  # a callback may make a collective call
                     with suppress(Exception):  # the checkpoint is complete, and a callback may be what ended the run

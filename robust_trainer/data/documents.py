@@ -53,7 +53,7 @@ def fingerprints(block: Block, pieces: Pieces, content: Content, first_label: bo
         column = block.columns[name]
         low = column.offsets[pieces.rows]
         high = column.offsets[pieces.rows + 1]
-        skipped = 1 if name == "labels" and not first_label else 0
+        skipped = int(name == "labels" and not first_label)
         starts = np.clip(low + pieces.starts + skipped, low, high).tolist()
         ends = np.clip(low + pieces.ends, low, high).tolist()
         view = column.values.astype(dtype, copy=False).data
@@ -71,7 +71,9 @@ def declared_pieces(block: Block, strategy: str | None, max_length: int) -> Piec
         starts = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * max_length
         rows = np.repeat(rows, counts)
         return Pieces(rows=rows, starts=starts, ends=np.minimum(starts + max_length, lengths[rows]))
-    ends = np.minimum(lengths[rows], max_length) if strategy == "bfd" else lengths[rows]
+    ends = lengths[rows]
+    if strategy == "bfd":
+        ends = np.minimum(ends, max_length)
     return Pieces(rows=rows, starts=np.zeros_like(rows), ends=ends)
 
 
@@ -137,7 +139,10 @@ def padding_starts(block: Block, pad_token_id: int | None, rectangular: bool) ->
         padding = ids.values == pad_token_id
     else:
         padding = ids.values == np.repeat(ids.values[ids.offsets[1:][filled] - 1], ids.lengths[filled])
-        padding &= rectangular if labels is None else labels == IGNORED
+        if labels is None:
+            padding &= rectangular
+        else:
+            padding &= labels == IGNORED
     if mask is not None:
         padding |= mask == 0
     content = np.append(-1, np.flatnonzero(~padding))

@@ -86,9 +86,12 @@ def expectations(trainer: Trainer) -> Expectations:
         classes = language_model.label_count(model)
     else:
         classes = language_model.classes(model)
+    vocabulary = None
+    if text_only and upstream_forward:
+        vocabulary = language_model.vocabulary(model)
     return Expectations(
         target=target,
-        vocabulary=language_model.vocabulary(model) if text_only and upstream_forward else None,
+        vocabulary=vocabulary,
         classes=classes,
         upstream_loss=upstream_loss,
         certain=text_only and upstream_loss and collation.upstream_picks_rows_and_labels(trainer),

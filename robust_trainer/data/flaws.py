@@ -161,7 +161,9 @@ def _flaw_of_lengths(block: Block, sizes: Column) -> Flaw | None:
     if not len(rows):
         return None
     problem = f"adds up to {totals[rows[0]]}, but the row has {tokens[rows[0]]} tokens"
-    remedy = _CUT if totals[rows[0]] > tokens[rows[0]] else "It must cover the row, padding included."
+    remedy = "It must cover the row, padding included."
+    if totals[rows[0]] > tokens[rows[0]]:
+        remedy = _CUT
     return _flaw("seq_lengths", "sum", rows, problem, remedy)
 
 
@@ -185,12 +187,15 @@ def _range_flaw(name: str, column: Column, outside: Array, limit: int, is_class:
 def out_of_range(name: str, values: Array, limit: int) -> Array:
     """The indices of the token ids or labels that a model with `limit` tokens does not have."""
     outside = (values < 0) | (values >= limit)
-    return np.flatnonzero(outside & (values != IGNORED) if name == "labels" else outside)
+    if name == "labels":
+        outside &= values != IGNORED
+    return np.flatnonzero(outside)
 
 
 def range_problem(value: int, limit: int, is_class: bool = False) -> tuple[str, str]:
     """What is wrong with this token or class, and the remedy."""
-    problem = f"holds {value}, but the model's {'classes' if is_class else 'tokens'} are 0 to {limit - 1}"
+    kind = "classes" if is_class else "tokens"
+    problem = f"holds {value}, but the model's {kind} are 0 to {limit - 1}"
     if is_class and value < 0:
         return problem, f"Filter out rows that have no label, or give them {IGNORED}, which takes them out of the loss."
     if is_class:
@@ -229,8 +234,12 @@ def malformed_row(flaw: Flaw, name: str, indices: Array | None, why_unknown: str
 
     `indices` are the user's for the rows of `flaw`. Without them, the rows are numbered as the trainer has them.
     """
-    row = int((flaw.rows if indices is None else indices)[0])
-    others = f" {len(flaw.rows):,} rows have this fault." if len(flaw.rows) > 1 else ""
+    row = int(flaw.rows[0])
+    if indices is not None:
+        row = int(indices[0])
+    others = ""
+    if len(flaw.rows) > 1:
+        others = f" {len(flaw.rows):,} rows have this fault."
     found = finding(
         "malformed_row",
         f"row {row} of {name} is malformed: {flaw.column} {flaw.problem}.{others}\n{flaw.remedy}",

@@ -160,7 +160,10 @@ class Matcher:
         widths = np.unique(self.packed.lengths())
         rectangular = len(widths) == 1 or np.gcd.reduce(widths, initial=0) % _PADDED_TO_MULTIPLE == 0
         for block in self.packed.blocks([*content, "labels", *BOUNDARIES], task=TASK):
-            pieces = marked_pieces(block) if self.eos_token_id is None else pieces_ending_at(block, self.eos_token_id)
+            if self.eos_token_id is None:
+                pieces = marked_pieces(block)
+            else:
+                pieces = pieces_ending_at(block, self.eos_token_id)
             prints = fingerprints(block, pieces, content, self.first_label)
             by_lengths = "seq_lengths" in block.columns
             padding = np.zeros(len(prints), bool)

@@ -36,7 +36,9 @@ def complete_records(trainer: Trainer, records: list[Preparation], passed: dict[
         if not isinstance(dataset, Dataset):
             continue
         record = by_name.get(name)
-        before = passed.get(f"{keys[name]}_dataset") if name in keys else None
+        before = None
+        if name in keys:
+            before = passed.get(f"{keys[name]}_dataset")
         if is_sft(trainer):
             if record is not None and unsloth.has_rewritten(trainer):
                 original = record.given if before is None else before
@@ -44,7 +46,9 @@ def complete_records(trainer: Trainer, records: list[Preparation], passed: dict[
         elif record is not None and is_preference(trainer):  # it may have added the reference model's scores
             record.prepared = dataset
         elif record is None and isinstance(before, Dataset) and before is not dataset:
-            origins = np.arange(len(dataset)) if keeps_order(trainer) and len(before) == len(dataset) else None
+            origins = None
+            if keeps_order(trainer) and len(before) == len(dataset):
+                origins = np.arange(len(dataset))
             records.append(Preparation(key=keys[name], prepared=dataset, origins=origins))
 
 
@@ -58,7 +62,10 @@ def _complete_for_unsloth(record: Preparation, passed: Any, limit: int | None) -
     is_tokenized = "input_ids" in passed.column_names
     cuts = record.strategy is None or (record.strategy == "bfd" and record.source is not None)
     if limit and cuts and (passed is not record.given or not is_tokenized):
-        filled = Table(passed).lengths() > limit if is_tokenized else Table(kept).lengths() == limit
+        if is_tokenized:
+            filled = Table(passed).lengths() > limit
+        else:
+            filled = Table(kept).lengths() == limit
         record.unseen_cut = unsloth.UnseenCut(
             limit=limit, rows=len(passed), filled=int(filled.sum()), dropped=len(passed) - len(kept)
         )
@@ -74,7 +81,9 @@ def record_of(trainer: Trainer, records: Sequence[Preparation], name: str) -> Pr
         return None
     # `train_on_responses_only` makes a new dataset of the prepared one, and may leave rows out.
     is_aligned = is_sft(trainer) and not record.strategy and datasets.same_column(record.prepared, dataset, "input_ids")
-    return Preparation(key=record.key, prepared=dataset, origins=record.origins if is_aligned else None)
+    if not is_aligned:
+        return Preparation(key=record.key, prepared=dataset)
+    return Preparation(key=record.key, prepared=dataset, origins=record.origins)
 
 
 def source_of(record: Preparation | None, dataset: Any) -> Any:
@@ -134,8 +143,13 @@ def _source_rows_by_offset(packed: Any, source_ends: Array, row: int, positions:
     """For `wrapped` packing, which joins the source rows end to end."""
     order = datasets.row_order(packed)
     lengths = Table(packed).unshuffled().lengths()
-    place = row if order is None else int(order[row])
-    tokens = np.arange(lengths[place]) if positions is None else np.asarray(positions)
+    place = row
+    if order is not None:
+        place = int(order[row])
+    if positions is None:
+        tokens = np.arange(lengths[place])
+    else:
+        tokens = np.asarray(positions)
     return np.unique(np.searchsorted(source_ends, lengths[:place].sum() + tokens, side="right"))
 
 

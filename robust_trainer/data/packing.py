@@ -124,7 +124,9 @@ def audit(
     max_length = max_length or int(packed.lengths().max(initial=1))
     lengths = source.lengths()
     tokens_in = int(lengths.sum())
-    truncated = int(np.maximum(lengths - max_length, 0).sum()) if strategy == "bfd" else 0
+    truncated = 0
+    if strategy == "bfd":
+        truncated = int(np.maximum(lengths - max_length, 0).sum())
     del lengths  # the comparison needs the memory
     if strategy == "wrapped":
         difference = wrapped_packing.compare(source, packed, pad_token_id)
@@ -169,7 +171,9 @@ def _match(matcher: Matcher, eos_token_id: int | None) -> tuple[Difference, bool
 
 
 def _corrupt(difference: Difference, source: Table, strategy: str | None, name: str) -> Incident:
-    subject = f"packing with {strategy!r}" if strategy else "packing"
+    subject = "packing"
+    if strategy:
+        subject = f"packing with {strategy!r}"
     lines = [
         f"{subject} did not conserve {name}. Documents lost or altered: "
         f"{difference.lost:,}; duplicated: {difference.duplicated:,}; in no source row: {difference.foreign:,}."

@@ -53,7 +53,9 @@ def render_targets(batch: Mapping[str, Any], tokenizer: Any, as_text: bool) -> s
     inputs = ", ".join(shapes)
     for number, cell in enumerate(batch["labels"]):
         if ids is not None:
-            tokens = ids[number] if mask is None else ids[number][mask[number] != 0]
+            tokens = ids[number]
+            if mask is not None:
+                tokens = tokens[mask[number] != 0]
             inputs = printable(decode(tokens.flatten().tolist(), tokenizer))
         labels = cell[cell != IGNORED].tolist()
         if as_text:
@@ -67,7 +69,9 @@ def render_targets(batch: Mapping[str, Any], tokenizer: Any, as_text: bool) -> s
 def decode(tokens: list[int], tokenizer: Any) -> str:
     """The text of any ids, also of those that the tokenizer does not have."""
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-    size = len(tokenizer) if hasattr(tokenizer, "decode") else 0
+    size = 0
+    if hasattr(tokenizer, "decode"):
+        size = len(tokenizer)
     parts = []
     for is_known, run in groupby(tokens, lambda token: 0 <= token < size):
         if is_known:

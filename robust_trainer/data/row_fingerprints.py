@@ -23,9 +23,10 @@ def row_fingerprints(block: Block, others: Sequence[str]) -> tuple[Array, Array]
     rows = np.arange(block.size)
     prints = np.zeros(block.size, np.uint64)
     if "input_ids" in block.columns:
-        pieces = (
-            declared_pieces(block, None, 0) if block.columns.keys().isdisjoint(BOUNDARIES) else marked_pieces(block)
-        )
+        if block.columns.keys().isdisjoint(BOUNDARIES):
+            pieces = declared_pieces(block, None, 0)
+        else:
+            pieces = marked_pieces(block)
         rows = pieces.rows
         prints = fingerprints(block, pieces, _IDS)
     for name in others:

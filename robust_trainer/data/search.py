@@ -52,7 +52,9 @@ def passages(batch: Any, row: int, positions: Sequence[int] | None = None) -> It
     kept = attended[row].cpu().numpy()
     numbers = batch.get("position_ids")
     is_numbered = isinstance(numbers, torch.Tensor) and numbers.shape == all_ids.shape
-    starts = np.flatnonzero(numbers[row].cpu().numpy() == 0).tolist() if is_numbered else []
+    starts = []
+    if is_numbered:
+        starts = np.flatnonzero(numbers[row].cpu().numpy() == 0).tolist()
     for start, end in pairwise(sorted({0, *starts, len(ids)})):
         keep = kept[start:end]
         asked = [position - start for position in positions or () if start <= position < end]

@@ -213,7 +213,8 @@ class Table:
 
         With a `task` as its title, a long pass shows a progress bar.
         """
-        rows = range(len(self)) if rows is None else rows
+        if rows is None:
+            rows = range(len(self))
         wanted = [name for name in dict.fromkeys(("input_ids", *names)) if name in self.types]
         others = [name for name in dict.fromkeys(cells) if name in self.names and name not in wanted]
         with tqdm(total=len(rows), desc=task, unit=" rows", delay=PROGRESS_DELAY, disable=task is None) as bar:
@@ -229,7 +230,8 @@ class Table:
 
     def block(self, names: Iterable[str], rows: range | None = None) -> Block:
         """A few rows in one block."""
-        rows = range(len(self)) if rows is None else rows
+        if rows is None:
+            rows = range(len(self))
         wanted = [name for name in dict.fromkeys(("input_ids", *names)) if name in self.types]
         (arrays,) = self._read(wanted, rows.start, rows.stop, whole=True)
         return Block(first=rows.start, columns={name: _as_column(arrays[name], self.types[name]) for name in wanted})
@@ -250,7 +252,10 @@ class Table:
         if not isinstance(self._data, Dataset):
             return [{name: _gather(self._data[start:stop], name) for name in names}]
         stored = self._data.data
-        order = np.arange(start, stop) if self._order is None else self._order[start:stop]
+        if self._order is None:
+            order = np.arange(start, stop)
+        else:
+            order = self._order[start:stop]
         low = int(order.min())
         span = int(np.ptp(order)) + 1
         if span > _WIDEST_SLICE * len(order):
@@ -288,7 +293,9 @@ def _gather(rows: Any, name: str) -> Any:
 
 
 def _cell(cell: Any) -> Any:
-    array = np.asarray(cell.cpu() if hasattr(cell, "cpu") else cell)
+    if hasattr(cell, "cpu"):
+        cell = cell.cpu()
+    array = np.asarray(cell)
     if array.ndim == 1 and (array.dtype.kind in "iub" or not array.size):
         return array.astype(np.int64, copy=False)
     return array.tolist()
@@ -308,7 +315,9 @@ def _dtype(kind: Any) -> np.dtype[Any] | None:
 
 def _lengths(array: Any) -> Array:
     lengths = pc.list_value_length(array)
-    return np.asarray(lengths.fill_null(0) if lengths.null_count else lengths, dtype=np.int64)
+    if lengths.null_count:
+        lengths = lengths.fill_null(0)
+    return np.asarray(lengths, dtype=np.int64)
 
 
 def _as_column(array: Any, dtype: np.dtype[Any]) -> Column:

@@ -32,7 +32,9 @@ class _Stream:
             stop = self.size
         first = int(np.searchsorted(ends, start, "right"))
         last = int(np.searchsorted(ends, stop))
-        at = int(ends[first - 1]) if first else 0
+        at = 0
+        if first:
+            at = int(ends[first - 1])
         del ends  # a generator would hold it for the whole pass
         for block in self.table.blocks(self.content, range(first, min(last + 1, len(self.lengths))), TASK):
             if any(block.per_token(name) is None for name in self.content):

@@ -104,6 +104,7 @@ class Progress:
         batches: How many have been begun, in training and in evaluations.
         batch: The one that is under way.
         unsplit: Why it was not run in pieces when memory ran out.
+        unfetched_rows: The rows of the training set that the loader was reading or collating when it raised.
         slow_until: Until a step after this one has ended, the run may take long: it starts, or waits for a save.
         is_over: The last step has been taken.
     """
@@ -114,6 +115,7 @@ class Progress:
     batches: int = 0
     batch: Any = None
     unsplit: str = ""
+    unfetched_rows: list[int] | None = None
     slow_until: float = math.inf
     is_over: bool = False
 
@@ -123,6 +125,7 @@ class Progress:
         self.loops += 1
         self.batch = None
         self.unsplit = ""
+        self.unfetched_rows = None
         self.slow_until = math.inf
         self.is_over = False
 

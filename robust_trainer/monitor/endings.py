@@ -10,7 +10,6 @@ from ..messages import endings as messages
 from ..messages.steps import row_lengths
 from ..runtime.text import exception_words
 from ..step import faulty_rows
-from ..upstream.torch import dataloader
 
 NOT_BEGUN = Rescued(not_saved="training had not begun")
 NOT_RUNNING = Rescued(not_saved="the training loop was not running")
@@ -56,13 +55,13 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
     step = context.steps_done
     if phase in ("data loading", "update") or (batch is not None and phase != "evaluation"):
         step += 1
-    return _with_rows(context, error, messages.crashed(exception, step=step, lines=[*lines, outcome], details=details))
+    return _with_rows(context, messages.crashed(exception, step=step, lines=[*lines, outcome], details=details))
 
 
-def _with_rows(context: Context, error: BaseException, incident: Incident) -> Incident:
+def _with_rows(context: Context, incident: Incident) -> Incident:
     """Adds the rows of the training set that were being read or trained on, where they can be found."""
     phase, batch, unsplit = context.progress.phase, context.progress.batch, context.progress.unsplit
-    if phase == "data loading" and (rows := dataloader.rows_being_fetched(error)):
+    if phase == "data loading" and (rows := context.progress.unfetched_rows):
         record = origins.record_of(context.trainer, context.memory.preparations, TRAINING_SET)
         return origins.with_rows(incident, TRAINING_SET, origins.of_rows(record, rows))
     if batch is None or phase == "evaluation":

@@ -8,6 +8,8 @@ import torch
 from ..checks.data.steps import asks_for_steps, is_empty, no_training_steps
 from ..guard.context import Context
 from ..incidents import Incident, finding
+from ..upstream import user_code
+from ..upstream.torch.dataloader import LatestRows
 from ..upstream.transformers import training_loop
 from ..upstream.transformers.seams import Args, Argument, Kwargs
 
@@ -27,6 +29,7 @@ class DataSupply:
         self._trainer = context.trainer
         self._resumed = resumed
         self._iterator: Any = None  # of the pass under way
+        self._latest_rows = LatestRows()
         self._passes = 0
         self._window_length = 0
         self._shortest_window = 0  # over the ranks
@@ -46,6 +49,8 @@ class DataSupply:
         if is_empty(loader) and self._iterator is None:
             self._report_no_steps()
             raise NoSteps
+        if not user_code.makes_the_dataloader(self._trainer):  # its own may number other rows than the set's
+            self._latest_rows.follow(loader)
         return loader
 
     def opens_pass(self, args: Args, kwargs: Kwargs) -> bool:
@@ -62,6 +67,7 @@ class DataSupply:
             batches, num_items = call(*args, **kwargs)
         except Exception as error:
             if not opens_pass or not training_loop.ran_dry(self._trainer, error):
+                self._context.progress.unfetched_rows = self._latest_rows.of_failure(self._iterator)
                 raise
             batches = []
             num_items = None

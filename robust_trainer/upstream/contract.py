@@ -23,7 +23,6 @@ TRAINER_NAMES = (
     "_inner_training_loop",
     "_load_scaler",
     "_push_from_checkpoint",
-    "_finish_current_push",
     "current_flos",
     "_get_output_dir",
     "_train_batch_size",

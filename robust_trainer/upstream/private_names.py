@@ -33,7 +33,7 @@ PRIVATE_NAMES = (
     _in(
         "transformers/trainer.py",
         """
-        _created_lr_scheduler _determine_best_metric _eval_dataloaders _evaluate _finish_current_push
+        _created_lr_scheduler _determine_best_metric _eval_dataloaders _evaluate
         _get_collator_with_removed_columns _get_dataloader _get_eval_sampler _get_output_dir _get_train_sampler
         _inner_training_loop _load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _load_rng_state
         _load_scaler _maybe_log_save_evaluate _prepare_input _prepare_inputs _push_from_checkpoint
@@ -61,10 +61,8 @@ PRIVATE_NAMES = (
         _get_per_token_logps_and_entropies _last_loaded_step _step
         """,
     ),
-    _in("trl/trainer/grpo_trainer.py", "_current_train_step_time", ">=1.5.1"),
     _in("trl/trainer/grpo_trainer.py", "_entropy_bonus_enabled _entropy_window_stats _last_world_entropy", ">=1.15"),
     _in("trl/trainer/dpo_trainer.py", "_stored_metrics", "==0.24.*"),
-    _in("trl/data_utils.py", "_unpair_row"),
     _in("accelerate/accelerator.py", "_optimizers"),
     _in("accelerate/data_loader.py", "_stop_iteration"),
     _in("accelerate/optimizer.py", "_is_overflow"),
@@ -75,7 +73,7 @@ PRIVATE_NAMES = (
         "torch/nn/modules/module.py",
         """
         _backward_hooks _backward_pre_hooks _buffers _compiled_call_impl _forward_hooks _forward_pre_hooks
-        _global_backward_hooks _global_backward_pre_hooks _global_forward_hooks _global_forward_pre_hooks
+        _global_forward_hooks _global_forward_pre_hooks
         _load_from_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks _modules
         _non_persistent_buffers_set _parameters _save_to_state_dict _state_dict_hooks _state_dict_pre_hooks
         """,
@@ -89,10 +87,8 @@ PRIVATE_NAMES = (
     _in("torch/amp/grad_scaler.py", "_per_optimizer_states"),
     _in("torch/autograd/graph.py", "_input_metadata"),
     _in("torch/distributed/algorithms/_checkpoint/checkpoint_wrapper.py", "_checkpoint_wrapped_module"),
-    _in("torch/distributed/distributed_c10d.py", "_get_default_group _get_default_store"),
+    _in("torch/distributed/distributed_c10d.py", "_get_default_store"),
     _in("torch/distributed/fsdp/_common_utils.py", "_fsdp_flattened _fsdp_wrapped_module"),
     _in("torch/distributed/fsdp/fully_sharded_data_parallel.py", "_flat_param"),
-    _in("torch/utils/data/dataloader.py", "_utils"),
-    _in("torch/utils/data/_utils/fetch.py", "possibly_batched_index"),
     _in(TORCH_EXTENSION, "_get_sequence_number_for_group _saved_reduction"),
 )

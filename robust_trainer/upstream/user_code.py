@@ -34,12 +34,7 @@ _MOST_WRAPPERS = 32  # an object may answer `__wrapped__` without end
 
 # Where torch keeps hooks, and the methods that do the same job.
 _PASS_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_GLOBAL_PASS_HOOKS = (
-    "_global_forward_pre_hooks",
-    "_global_forward_hooks",
-    "_global_backward_pre_hooks",
-    "_global_backward_hooks",
-)
+_GLOBAL_PASS_HOOKS = ("_global_forward_pre_hooks", "_global_forward_hooks")
 _READING_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks")
 _READING_METHODS = ("state_dict", "_save_to_state_dict")
 _LOADING_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")

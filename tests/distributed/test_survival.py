@@ -11,6 +11,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+from transformers import TrainerState
 
 import kit
 from kit import ranks
@@ -164,6 +165,14 @@ def test_an_exception_on_one_rank_hangs_nobody(engine, who, saved):
     assert saved in (None, saved_steps())
     if saved:
         ranks.run(lambda _: trained(engine, resume=True, **RARELY))
+
+
+def test_the_first_rank_saves_alone_after_a_best_step():
+    best = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "metric_for_best_model": "loss"}
+    settings = RARELY | best | {"init": {"eval_dataset": kit.dataset("Trainer", 8, 1)}}
+    ranks.launch(lambda _: trained("ddp", callbacks=[at("step_begin", 3, on_rank(0, fail))], **settings))
+    state = TrainerState.load_from_json("out/checkpoint-3/trainer_state.json")
+    assert (state.best_global_step, state.best_model_checkpoint) == (2, "out/checkpoint-2")
 
 
 def short_of_memory(kind, phase, engine="ddp", micro_batches=range(99), **settings):

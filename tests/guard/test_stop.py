@@ -1,10 +1,12 @@
 """Exceptions that end a run."""
 
+import copy
+
 import pytest
 from transformers import default_data_collator
 
 import kit
-from kit.faults import On, poisoned, trained
+from kit.faults import On, poisoned, same_run, trained
 from kit.mishaps import RARELY, at, saved_steps
 from robust_trainer import TrainingFault
 from tests.monitor.test_signals import assert_resumes_exactly, with_dropout
@@ -77,6 +79,24 @@ def test_in_a_collator_it_names_the_rows():
     assert (incident.details["phase"], saved_steps()) == ("data loading", [3])
     assert sorted(data[incident.details["dataset_rows"]]["input_ids"]) == sorted(failed)
     assert_resumes_exactly(data=data)
+
+
+def test_after_the_loader_has_done_its_part_no_rows_are_blamed():
+    class Counting(kit.trainer_class("Trainer")):
+        def get_batch_samples(self, *args):
+            window = super().get_batch_samples(*args)
+            return fail() if self.state.global_step == 3 else window
+
+    incident = crash(kit.make(cls=Counting, data=kit.dataset("Trainer", 400), **RARELY))
+    assert incident.details["phase"] == "data loading" and "dataset_rows" not in incident.details
+
+
+def test_a_callback_can_still_change_and_copy_the_batch_sampler():
+    def halve(train_dataloader, **_):
+        train_dataloader.batch_sampler.batch_size = 2
+        assert len(next(iter(copy.deepcopy(train_dataloader.batch_sampler)))) == 2
+
+    same_run(*(trained(stock=stock, callbacks=[On(train_begin=halve)]) for stock in (True, False)))
 
 
 def test_in_a_metric():

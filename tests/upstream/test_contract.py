@@ -131,7 +131,6 @@ def test_the_private_names_that_the_guard_relies_on():
     assert set(ON_THE_CLASS) - version_specific == {
         "_determine_best_metric",
         "_evaluate",
-        "_finish_current_push",
         "_get_collator_with_removed_columns",
         "_get_dataloader",
         "_get_output_dir",

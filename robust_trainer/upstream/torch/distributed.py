@@ -9,7 +9,7 @@ import torch.distributed as dist
 def collectives_begun() -> int | None:
     """How many collective calls this rank has entered. The rank that the others wait for has the fewest."""
     with suppress(Exception):
-        group: Any = dist.distributed_c10d._get_default_group()
+        group: Any = dist.group.WORLD
         return int(group._get_sequence_number_for_group())
     return None
 

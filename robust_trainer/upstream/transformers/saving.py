@@ -4,11 +4,11 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import peft
-import torch
 import transformers.trainer
 from torch import nn
 from transformers import TrainingArguments
@@ -132,12 +132,19 @@ def save_unscheduled(trainer: Trainer, trial: Any) -> None:
 
 
 @contextmanager
-def without_other_ranks(trainer: Trainer) -> Iterator[None]:
-    """Lets one rank of DDP save. Upstream needs the others only to count operations, and to wait for them."""
+def without_other_ranks(trainer: Trainer) -> Iterator[Callable[[], None]]:
+    """Lets one rank of DDP save. Upstream needs the others only to count operations, and to find the best checkpoint.
+
+    It waits for them before that search, which it makes only if there is a best step. So that step is hidden, and the
+    best checkpoint stays the one that the last scheduled save has named. Call the yielded function before the
+    trainer's state is written, to bring the step back.
+    """
+    show_best_step = partial(setattr, trainer.state, "best_global_step", trainer.state.best_global_step)
     with Seams(trainer) as seams:
         seams.wrap(trainer, "store_flos", lambda _: None)
-        seams.wrap_shared(torch.distributed, "barrier", lambda *_, **__: None)
-        yield
+        seams.callback(show_best_step)
+        trainer.state.best_global_step = None
+        yield show_best_step
 
 
 def announce_checkpoint(trainer: Trainer) -> None:
@@ -147,9 +154,15 @@ def announce_checkpoint(trainer: Trainer) -> None:
 
 def push_checkpoint(trainer: Trainer, checkpoint: Path) -> None:
     """Uploads a checkpoint as `hub_strategy` says, and waits for it. Upstream drops a push while one is under way."""
-    trainer._finish_current_push()
+    _wait_for_upload(trainer)
     trainer._push_from_checkpoint(str(checkpoint))
-    trainer._finish_current_push()
+    _wait_for_upload(trainer)
+
+
+def _wait_for_upload(trainer: Trainer) -> None:
+    upload = getattr(trainer, "push_in_progress", None)
+    if upload is not None and not upload.is_done():
+        upload.wait_until_done()
 
 
 def load_random_state(trainer: Trainer, checkpoint: Path) -> None:

@@ -23,7 +23,7 @@ from ...messages import data as data_messages
 from ...messages.check_skipped import CannotCheck
 from .. import unsloth, user_code
 from ..datasets import row_order, stored_places
-from ..kinds import Trainer, is_rl, is_sft
+from ..kinds import Trainer, is_kto, is_rl, is_sft
 from ..transformers.collation import Cut
 from ..transformers.seams import Seams
 
@@ -138,7 +138,8 @@ class _Observer:
             self._note_source(dataset)
         result = self._run(call, dataset, *args, **kwargs)
         if not self._depth:
-            is_unpairing = _is_trl_function(function, "_unpair_row") and (kwargs.get("num_proc") or 1) == 1
+            doubles = len(result) == 2 * len(dataset)
+            is_unpairing = is_kto(self._trainer) and doubles and (kwargs.get("num_proc") or 1) == 1
             self.lineage.mapped(dataset, result, is_unpairing)
         return result
 

@@ -11,8 +11,8 @@ from ..kinds import RlTrainer, Trainer, is_rl
 
 # Advanced by a trainer's loss, so a replay starts them from where the step found them.
 _RUNNING_VALUES = ("_total_train_tokens", "entropy_coef", "_last_world_entropy", "_entropy_window_stats")
-# How far the trainer has come among the micro-batches of its rollout and its step.
-_POSITION = ("_step", "_current_train_step_time")
+# How far the trainer has come among the micro-batches of its rollout.
+_POSITION = ("_step",)
 # Lists of values, by mode and by key, that wait for the next log.
 _METRIC_STORES = ("_metrics", "_stored_metrics")
 
