@@ -237,7 +237,7 @@ def labels_dropped(name: str, row: int, remedy: str) -> Incident:
     """The finding that the packer left out a `labels` column that mattered, first in this row."""
     return finding(
         "packing_dropped_input",
-        f"packing discarded the labels column of {name}, so the loss covers tokens that it masked or relabelled "
+        f"TRL's packing discards the labels column of {name}, so the loss covers tokens that it masked or relabelled "
         f"(first in row {row}).\n{remedy}",
         dataset=name,
         column="labels",

@@ -17,6 +17,7 @@ from ..checks.base import Check, validate
 from ..config import GuardConfig
 from ..data import origins
 from ..incidents import Incident
+from ..mends import packed_labels
 from ..messages.check_skipped import unguarded
 from ..preflight import check as preflight
 from ..runtime.ranks import Ranks
@@ -147,7 +148,8 @@ def _prepare_dataset(trainer: Guarded, call: Callable[..., Any], /, dataset: Any
         return dataset
     if not is_sft(trainer) and not is_preference(trainer):
         return call(dataset, *args, **kwargs)
-    return preparing.prepare(trainer, trainer._guard_memory.preparations, call, dataset, *args, **kwargs)
+    prepare = packed_labels.prepare if trainer.guard.mend else preparing.prepare
+    return prepare(trainer, trainer._guard_memory.preparations, call, dataset, *args, **kwargs)
 
 
 def _train(trainer: Guarded, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -111,6 +111,15 @@ def test_weights_beside_an_adapter_are_announced_and_kept_whole(engine):
     assert kept.shape == (16,) and kept.ne(1).all()
 
 
+@pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
+@on_two_ranks
+def test_a_changed_base_is_kept_whole(engine):
+    model = peft.get_peft_model(kit.causal_lm(), lora(init_lora_weights="pissa"))
+    base = {name: weight.detach().clone() for name, weight in model.named_parameters() if "base_layer" in name}
+    assert kit.alarms(run(engine, model=model, max_steps=1)) == []
+    assert kit.same(load_file("final/unsaved_weights.safetensors"), base)
+
+
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 @on_two_ranks
 def test_layers_without_a_gradient(engine):

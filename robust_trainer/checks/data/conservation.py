@@ -116,11 +116,14 @@ def _dropped_input(name: str, record: Preparation, masks: tuple[str, ...]) -> It
     given = Table(record.given)
     if "input_ids" not in given.types:
         return
-    if "labels" not in Table(record.packed).types:
+    if record.kept_labels or "labels" not in Table(record.packed).types:
         row = packing.first_row_with_own_labels(given, masks)
         if row is not None:
             remedy = "Mark the supervised tokens in completion_mask and set completion_only_loss=True, or upgrade trl."
-            yield origins.with_rows(packing.labels_dropped(name, row, remedy), name, [row])
+            dropped = origins.with_rows(packing.labels_dropped(name, row, remedy), name, [row])
+            if record.kept_labels:
+                dropped = dropped.as_mended("the labels are packed with their tokens. Nothing to do.")
+            yield dropped
     column = next((column for column in BOUNDARIES if column in given.types), None)
     if column is None:
         return

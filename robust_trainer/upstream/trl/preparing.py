@@ -46,6 +46,7 @@ class Preparation:
         source_origins: The same for each row of `source`.
         pieces: What the proof of the packing learnt about which source row each packed token is from.
         unseen_cut: Under Unsloth, what is known of the truncation.
+        kept_labels: The guard has kept a `labels` column from being discarded.
         released: Whether `release` was called.
     """
 
@@ -60,6 +61,7 @@ class Preparation:
     source_origins: Indices | None = None
     pieces: Any = None
     unseen_cut: unsloth.UnseenCut | None = None
+    kept_labels: bool = False
     released: bool = False
 
     def release(self) -> None:
@@ -120,7 +122,7 @@ class _Observer:
         self._trainer = trainer
         self._record = record
         self._depth = 0  # a step's own calls of `map` say nothing about the rows
-        self.lineage = _Lineage(record.given, is_known=not user_code.overrides(trainer, "_prepare_dataset"))
+        self.lineage = _Lineage(record.given, is_known=not has_own_preparation(trainer))
 
     def on_pack(self, call: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
         self._note_source(dataset)
@@ -181,6 +183,17 @@ def prepare(trainer: Trainer, records: list[Preparation], call: Callable[..., An
         record.origins = observer.lineage.of(record.prepared)
     records.append(record)
     return record.prepared
+
+
+def packs(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call of `_prepare_dataset` is asked to pack."""
+    arguments = dict(zip(inspect.signature(call).parameters, args, strict=False)) | kwargs
+    return bool(arguments.get("packing"))
+
+
+def has_own_preparation(trainer: Trainer) -> bool:
+    """Whether a user's code prepares the datasets."""
+    return user_code.overrides(trainer, "_prepare_dataset")
 
 
 def _new_record(trainer: Trainer, dataset: Any, arguments: dict[str, Any]) -> Preparation:

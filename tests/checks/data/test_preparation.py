@@ -207,7 +207,7 @@ def test_packing_packed_rows_again_warns(boundaries):
 
 def test_discarded_labels_warn():
     masked = Dataset.from_list(documents(random.Random(0), count=16, shortest=4, vocabulary=60))
-    assert loud(sft("bfd", data=masked)) == ([] if BUILDS_LABELS else ["packing_dropped_input"])
+    assert loud(sft("bfd", data=masked, guard={"mend": False})) == ([] if BUILDS_LABELS else ["packing_dropped_input"])
     assert loud(sft("bfd", data=kit.dataset("Trainer"))) == []
 
 
