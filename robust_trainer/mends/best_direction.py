@@ -54,7 +54,7 @@ class BestDirection:
             return
         self._folders.insert(0, checkpoint.parent)
         for row in trainer.state.log_history:
-            self._evaluations = self._with(row, row.get("step", 0))
+            self._evaluations = self._with(row, int(row.get("step", 0)))
         fits_error = _fits_error(self._evaluations)
         self._takes_lowest = self._is_active and fits_error
         values = [each.value for each in self._evaluations]

@@ -23,8 +23,10 @@ from ..probes.no_trace import no_trace
 from ..upstream import peft, user_code
 from ..upstream.kinds import Trainer
 from ..upstream.torch import sizes
+from ..upstream.torch.tensors import all_weights
 from ..upstream.transformers import language_model, reloading, saving, training_step
 from ..upstream.transformers.seams import Seams
+from ..weights.changed_base import changed_base
 from . import comparison, memory
 
 _NAME = "The rehearsal of loading the saved model"
@@ -52,6 +54,8 @@ def findings(context: Context, batch: Any) -> list[Incident]:
             if not trainer.args.should_save:
                 return []
             with _loaded(trainer, folder) as model:
+                if context.config.mend:
+                    _load_kept_base(trainer, model)
                 difference = comparison.difference(trainer, live, comparison.snapshot(trainer, inputs, model))
     except (CannotCheck, OSError, MemoryError, torch.OutOfMemoryError) as error:
         return [check_skipped(_NAME, error)]
@@ -130,6 +134,16 @@ def _loaded(trainer: Trainer, folder: Path) -> Iterator[nn.Module]:
                 undo.enter_context(_copied_values(model.parameters()))
                 trainer.model.load_state_dict(reloading.stored_state(folder), strict=saving.has_own_writer(trainer))
         yield model
+
+
+def _load_kept_base(trainer: Trainer, loaded: nn.Module) -> None:
+    """Gives the loaded model the changed base that a guarded `save_model` keeps beside an adapter."""
+    live = language_model.without_wrappers(trainer.model)
+    if not peft.configs(live):
+        return
+    frozen = {name: weight for name, weight in all_weights(live).items() if not weight.requires_grad}
+    with step_aside_on_error("the changed base could not be loaded"):
+        loaded.load_state_dict({name: frozen[name] for name in changed_base(live, frozen)}, strict=False)
 
 
 @contextmanager

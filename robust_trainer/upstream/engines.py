@@ -78,6 +78,11 @@ def updates_during_backward(trainer: Trainer) -> bool:
     return isinstance(inner, LayerWiseDummyOptimizer) or type(inner).__name__ in ("Lomo", "AdaLomo")
 
 
+def may_not_gather_frozen(engine: Engine) -> bool:
+    """Whether a save of an adapter may gather only the trained weights, as it does under ZeRO-3."""
+    return engine.sharded and engine.steps_in_backward
+
+
 def edits_in_backward(trainer: Trainer) -> bool:
     """Whether a backward pass may change weights, through such an optimizer or through a script's hooks."""
     return has_gradient_hooks(trainer.model) or updates_during_backward(trainer)

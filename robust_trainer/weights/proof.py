@@ -122,7 +122,8 @@ def prove(trainer: Trainer, blank: Proof, gathered: Weights, batches_before: Map
     if peft.configs(model):
         accounted_for = compared | {identity(live[name]) for name in missing}
         frozen = {name: available[name] for name in available if identity(live[name]) not in accounted_for}
-        not_gathered = [name for name in peft.rewritten_weights(model) if is_sharded and name not in available]
+        unrepeatable = [name for name, init in peft.rewritten_weights(model).items() if not peft.is_repeatable(init)]
+        not_gathered = [name for name in unrepeatable if is_sharded and name not in available]
         proof = replace(proof, changed_base=changed_base(model, frozen) + not_gathered)
     if mend and proof.changed_base and available.keys() >= {*proof.changed_base}:
         base = {name: available[name] for name in proof.changed_base}

@@ -113,11 +113,16 @@ def test_weights_beside_an_adapter_are_announced_and_kept_whole(engine):
 
 @pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
 @on_two_ranks
-def test_a_changed_base_is_kept_whole(engine):
-    model = peft.get_peft_model(kit.causal_lm(), lora(init_lora_weights="pissa"))
+def test_a_changed_base_is_kept_whole_or_warned_of(engine):
+    model = peft.get_peft_model(kit.causal_lm(), lora(init_lora_weights="pissa_niter_1"))
     base = {name: weight.detach().clone() for name, weight in model.named_parameters() if "base_layer" in name}
-    assert kit.alarms(run(engine, model=model, max_steps=1)) == []
-    assert kit.same(load_file("final/unsaved_weights.safetensors"), base)
+    trainer = run(engine, model=model, max_steps=1)
+    (verdict,) = verdicts(trainer)
+    assert kit.incidents(trainer, "weights_not_saved")[0].is_mended == (engine == "fsdp2")
+    if engine == "fsdp2" or verdict.is_mended:
+        assert kit.same(load_file("final/unsaved_weights.safetensors"), base)
+    else:
+        assert verdict.severity == "warning" and "model.unload()" in verdict.message
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])

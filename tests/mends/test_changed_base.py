@@ -113,6 +113,19 @@ def test_without_the_mend_it_is_a_warning_whose_remedy_works():
     same_run(remedied, trained(stock=True, model=model(), max_steps=2))
 
 
+def test_a_base_that_is_saved_before_training_needs_no_mend():
+    """That is the remedy where the engine does not gather the base."""
+    model = initialised("pissa_niter_0", published())
+    model.peft_config["default"].init_lora_weights = True
+    model.save_pretrained("start")
+    model.unload().save_pretrained("changed")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    remedied = saved(peft.PeftModel.from_pretrained(load("changed"), "start", is_trainable=True))
+    assert kit.said(remedied) == [] and not EXTRA.exists()
+    stock = trained(stock=True, model=initialised("pissa_niter_0", published()), max_steps=2)
+    assert gives_back(peft.PeftModel.from_pretrained(load("changed"), "final"), stock)
+
+
 @pytest.mark.parametrize("init", ["pissa", "olora"])
 def test_large_layers_that_the_loader_rewrites_alike_are_not_kept(init, monkeypatch):
     monkeypatch.setattr(changed_base, "_MOST_REPEATABLE", 100)

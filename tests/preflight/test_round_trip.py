@@ -72,7 +72,9 @@ def test_a_sound_save_passes_and_nothing_stays(name, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
     trainer = kit.make(model=HEALTHY[name]())
     before = kit.weights(trainer), files().keys()
-    assert [str(each) for each in rehearsed(trainer).values() if each.code != "rehearsal"] == []
+    found = [each for each in rehearsed(trainer).values() if each.code != "rehearsal"]
+    mended = ["weights_not_saved"] * (name == "pissa")
+    assert [each.code if each.is_mended else str(each) for each in found] == mended
     assert kit.same(before, (kit.weights(trainer), files().keys()))
 
 
@@ -128,6 +130,11 @@ def test_what_a_save_loses_is_named(name):
     build, words = FAULTY[name]
     found = rehearsed(kit.make(model=build(), guard={"mend": False}))["saved_model_differs"]
     assert found.severity == "warning" and words in found.message
+
+
+def test_a_changed_base_that_the_mend_keeps_is_no_warning():
+    found = kit.make(model=adapted(changed_base(load()))).check(rehearse=True)
+    assert [each.code for each in found if each.is_mended or each.severity != "info"] == ["weights_not_saved"]
 
 
 def test_the_remedies_work():

@@ -11,7 +11,7 @@ from ...upstream import engines, peft
 from ...upstream.transformers import saving
 from ...weights.proof import Proof
 from ..base import Check, Run
-from .unsaved import HOW_TO_REBUILD, how_to_save, what_changed_base
+from .unsaved import HOW_TO_PUBLISH_BASE, HOW_TO_REBUILD, how_to_save, what_changed_base
 
 _LONGEST_DEFECT = 200  # characters
 _MOST_MISFITS = 2  # in a message
@@ -47,7 +47,7 @@ def _changed_base(run: Run, proof: Proof) -> Incident:
     inits = set(peft.rewritten_weights(run.model).values())
     remedy = "Call save_model again with GuardConfig(mend=True), on a disk that has room for those weights."
     if run.config.mend and run.engine.sharded:
-        remedy = "Before training, save the changed base with save_pretrained, and later load the adapter on that."
+        remedy = HOW_TO_PUBLISH_BASE
     finding = run.finding(
         "saved_model_differs",
         f"{proof.folder} holds only the adapter, and {what_changed_base(inits)} has changed the base under it: "

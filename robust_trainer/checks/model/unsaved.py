@@ -20,6 +20,10 @@ from ..extra_hooks import ModelCheck
 HOW_TO_REBUILD = (
     "Make the configuration match the model, or build the model as the script does and load the weights into it."
 )
+HOW_TO_PUBLISH_BASE = (
+    "Before training, set init_lora_weights=True in the adapter's config and save the adapter. Save the base with "
+    "model.unload().save_pretrained(...), and load the adapter on that, to train and to use it."
+)
 _MOST_MODULES = 8  # in a remedy
 
 
@@ -84,7 +88,8 @@ def _changed_base(
         return
     inits = set(rewritten.values())
     is_repeatable = bool(inits) and all(map(peft.is_repeatable, inits))
-    remedy = "Leave GuardConfig.mend on, and save with trainer.save_model."
+    can_keep = engines.PROOF in run.engine.features and not engines.may_not_gather_frozen(run.engine)
+    remedy = "Leave GuardConfig.mend on, and save with trainer.save_model." if can_keep else HOW_TO_PUBLISH_BASE
     if is_repeatable:
         remedy = "Load it with PeftModel.from_pretrained on the unquantized base, which makes the same change again."
     finding = run.finding(
@@ -94,7 +99,7 @@ def _changed_base(
         cause="base",
         weights=names[:NAMED],
     )
-    if run.config.mend and engines.PROOF in run.engine.features and not is_left_to_loader(model, weights):
+    if run.config.mend and can_keep and not is_left_to_loader(model, weights):
         yield finding.as_mended(
             f"trainer.save_model keeps those weights in {UNSAVED_FILE}, and says how to load them. Checkpoints do not "
             "hold them, so call set_seed before you build a model that you may want to resume."
