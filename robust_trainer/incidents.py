@@ -22,6 +22,7 @@ InfoCode = Literal[
 ]
 WarningCode = Literal[
     "adapter_misconfigured",
+    "attention_leak",
     "best_model_wrong",
     "checkpoint_unusable",
     "completions_truncated",
@@ -35,6 +36,7 @@ WarningCode = Literal[
     "evaluation_empty",
     "interrupted",
     "labels_shifted",
+    "loss_mismatch",
     "loss_misscaled",
     "no_reward_signal",
     "non_finite_eval",
@@ -45,6 +47,7 @@ WarningCode = Literal[
     "overfitting",
     "packing_dropped_input",
     "packing_leak",
+    "padding_changes_result",
     "padding_supervised",
     "policy_collapsed",
     "replicas_diverged",

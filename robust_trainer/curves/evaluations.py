@@ -7,6 +7,7 @@ from math import hypot, isclose, sqrt
 from statistics import median
 
 from ..incidents import Incident, finding
+from ..messages import loss as loss_messages
 from ..messages import training as messages
 from .curve import curve_of
 from .log import Facts, Log, Series
@@ -140,7 +141,7 @@ def misscaled(log: Log, facts: Facts) -> Iterator[Incident]:
     fits = facts.batch_factors is None or any(
         isclose(possible, factor, rel_tol=tolerance) for possible in facts.batch_factors
     )
-    yield messages.loss_is_multiple_of_evaluation(factor, len(ratios), evaluations[-1][0], fits_batching=fits)
+    yield loss_messages.loss_is_multiple_of_evaluation(factor, len(ratios), evaluations[-1][0], fits_batching=fits)
 
 
 def _loss_ratios(log: Log, evaluations: Series) -> list[float]:

@@ -61,6 +61,7 @@ class Memory:
         last_good: Its last good checkpoint.
         rotation: Keeps upstream's save from deleting checkpoints.
         too_large: The smallest size of a batch for which memory ran out, in training and in evaluation.
+        withholds_count: A mend has told the trainer that its model takes no `num_items_in_batch`.
     """
 
     checks: list[Check] = field(default_factory=list)
@@ -74,6 +75,7 @@ class Memory:
     last_good: Path | None = None
     rotation: RotationSwitch = field(default_factory=RotationSwitch)
     too_large: dict[str, float] = field(default_factory=dict)
+    withholds_count: bool = False
 
     def begin_run(self) -> None:
         """Forgets the last run."""

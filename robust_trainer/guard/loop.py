@@ -23,6 +23,8 @@ from ..checks.data.steps import asks_for_steps
 from ..hardware import nan_safe
 from ..incidents import KNOWN_CODES, TrainingFault, finding
 from ..mends import plateau_mode
+from ..mends.loss_scale import LossScaleMend
+from ..mends.smoothing_shift import SmoothingShiftMend
 from ..messages.check_skipped import check_skipped, unguarded
 from ..messages.steps import all_steps_skipped
 from ..monitor import endings
@@ -152,6 +154,7 @@ class Training:
         self.checkpoints = CheckpointManager(context, self.stepper, self._last_step, folder, call.origin)
         self.stop = Stop(context, monitor, Rescue(context, self.checkpoints, self.stepper, self._last_step, call.trial))
 
+        self._loss_scale = LossScaleMend(context)
         self._has_seen_model = False
         self._has_had_batch = False
         self._is_evaluating = False  # as the schedule has asked, so that all ranks are
@@ -163,6 +166,7 @@ class Training:
         trainer = context.trainer
         upstream_step_end = seams.current(Seam.STEP_END)
         context.progress.first_step = context.progress.slow_until = context.steps_done
+        SmoothingShiftMend(context, speaks=True).attach(seams)
         seams.around(Seam.WINDOW, self._window)
         seams.around(Seam.MICRO_BATCH, self._micro_batch)
         self.nan_filter.attach(seams)
@@ -263,6 +267,7 @@ class Training:
             raise
         if batches:
             self._last_step.note_next_step()
+        num_items = self._loss_scale.count_for(batches, num_items)
         self.stepper.recorder.begin_window(batches)
         return batches, num_items
 

@@ -13,6 +13,7 @@ from transformers.trainer_utils import TrainOutput
 from ..checkpoints import resume, rollback, verify_load
 from ..checks.runner import Runner
 from ..mends import resume_argument
+from ..mends.smoothing_shift import SmoothingShiftMend
 from ..messages.check_skipped import unguarded
 from ..monitor.run_monitor import RunMonitor
 from ..step import evaluation, weight_scans
@@ -89,9 +90,11 @@ class Session:
     def evaluation_loop(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Counts the non-finite batches of an evaluation, and splits those that do not fit in memory."""
         prefix = Argument.PREFIX.of(args, kwargs) or "eval"
-        return evaluation.evaluate(
-            self.context, self._rewards, partial(call, *args, **kwargs), prefix, self._training()
-        )
+        training = self._training()
+        with Seams(self._trainer) as seams:
+            if training is None:
+                SmoothingShiftMend(self.context, speaks=False).attach(seams)
+            return evaluation.evaluate(self.context, self._rewards, partial(call, *args, **kwargs), prefix, training)
 
     def evaluate(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Shows an evaluation's metrics to the checks."""

@@ -1,4 +1,4 @@
-"""The wordings of `best_model_wrong`, `loss_misscaled` and `weights_unchanged`."""
+"""The wordings of `best_model_wrong` and `weights_unchanged`."""
 
 from ..incidents import Incident, finding
 
@@ -50,48 +50,6 @@ def best_metric_never_finite(metric: str, last_value: float) -> Incident:
         "the others.\nMend the metric, or name another in metric_for_best_model."
     )
     return finding("best_model_wrong", message, metric=metric)
-
-
-def loss_not_divided(author: str, batches: int, ranks: int, setting: str | None) -> Incident:
-    """The means of micro-batches are added up. `author` computes the loss, and `setting` would have it divided."""
-    factor = batches * ranks
-    source = f"{batches} accumulation steps"
-    if ranks > 1:
-        source += f" on {ranks} ranks"
-    remedy = "Divide the summed loss by num_items_in_batch, or pass that on to the model"
-    if setting:
-        remedy += f", or set {setting}"
-    message = (
-        f"the loss and its gradients are {factor} times too large. {author} returns a micro-batch's own "
-        f"mean, and with {source} the trainer adds those up, because it expects num_items_in_batch to be used.\n"
-        f"{remedy}."
-    )
-    return finding("loss_misscaled", message, factor=factor)
-
-
-def loss_is_mean_of_means(batches: int) -> Incident:
-    """The loss has the right size, but weighs micro-batches alike and not tokens."""
-    message = (
-        f"the loss is the mean of {batches} micro-batches' means, so a token weighs more in a micro-batch that "
-        "has fewer.\nTo weigh all alike, divide the sum of the tokens' losses by num_items_in_batch."
-    )
-    return finding("loss_misscaled", message, severity="info", factor=1)
-
-
-def loss_is_multiple_of_evaluation(factor: int, evaluations: int, step: int, *, fits_batching: bool) -> Incident:
-    """The training loss is `factor` times the evaluation loss. `fits_batching`: a sum over the step could do that."""
-    if fits_batching:
-        cause = (
-            "The losses of a step's micro-batches or ranks are probably added up, not averaged, and the gradients "
-            "with them. Divide the summed loss by num_items_in_batch."
-        )
-    else:
-        cause = "That is not the number of accumulation steps or ranks, so the two may measure different things."
-    message = (
-        f"the training loss has stayed about {factor} times the evaluation loss, over {evaluations} evaluations."
-        f"\n{cause}"
-    )
-    return finding("loss_misscaled", message, severity=None if fits_batching else "info", step=step, factor=factor)
 
 
 def weights_hardly_moved(share: float, steps: int, cause: str) -> Incident:

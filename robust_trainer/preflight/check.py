@@ -6,8 +6,9 @@ from ..checks.training.settings import setting_refused
 from ..guard.context import Context
 from ..guard.journal import graded
 from ..incidents import KNOWN_CODES, Incident
-from ..mends import resume_argument
-from ..messages.check_skipped import unguarded
+from ..mends import loss_scale, resume_argument, smoothing_shift
+from ..messages.check_skipped import check_skipped, unguarded
+from ..upstream import engines
 from ..upstream.transformers import training_loop
 from .rehearsal import rehearse
 
@@ -23,6 +24,7 @@ def check(context: Context, with_rehearsal: bool) -> list[Incident]:
     checks.call_once("on_preview")
     if mends_loop(context.trainer, context.config):
         found += resume_argument.preview(context)
+    found += _mends_of_loss(context)
     if with_rehearsal:
         found += rehearse(context)
     if any(incident.is_a("no_supervised_tokens") for incident in found):  # it is why the set is empty
@@ -31,6 +33,18 @@ def check(context: Context, with_rehearsal: bool) -> list[Incident]:
     config = context.config
     reported = filter(None, (graded(incident, config.severity, strict=config.strict) for incident in found))
     return _refusals(context) + [context.journal.shareable(incident) for incident in reported]
+
+
+def _mends_of_loss(context: Context) -> list[Incident]:
+    found: list[Incident] = []
+    if training_loop.has_own_loop(type(context.trainer)) or engines.why_unguarded(context.trainer):
+        return found
+    for mend in (loss_scale, smoothing_shift):
+        try:
+            found += mend.preview(context)
+        except Exception as error:
+            found.append(check_skipped(mend.TITLE, error))
+    return found
 
 
 def _refusals(context: Context) -> list[Incident]:

@@ -10,7 +10,7 @@ from torch import nn
 from ..messages.check_skipped import CannotCheck, step_aside_on_error
 from ..upstream import user_code
 from ..upstream.kinds import Trainer
-from ..upstream.transformers import collation, language_model
+from ..upstream.transformers import collation, language_model, training_loop
 from .no_trace import no_trace
 
 _LABELS = ("labels", "shift_labels")
@@ -29,23 +29,44 @@ class Forward:
 
     def output(self, inputs: Mapping[str, Any]) -> Any:
         """What the model returns for these inputs, which may be on any device."""
-        device = self._trainer.args.device
-        moved = {name: value.to(device) for name, value in inputs.items() if torch.is_tensor(value)}
-        arguments = {**inputs, **moved}
-        if language_model.is_causal(self.model):  # another model may have no cache to turn off
-            arguments |= collation.forward_settings(self._trainer)
         with step_aside_on_error("the model does not take the probe's batch"), self._autocast():
-            return self.model(**arguments)
+            return self.model(**self._arguments(inputs))
+
+    def loss(self, inputs: Mapping[str, Any], num_items: torch.Tensor) -> torch.Tensor:
+        """The loss as transformers' own `Trainer` computes it: the model's, or that of label smoothing."""
+        with self._autocast():
+            return training_loop.plain_loss(self._trainer, self.model, self._arguments(inputs), num_items)
 
     def logits(self, inputs: Mapping[str, Any]) -> torch.Tensor:
         """The model's logits, in their own dtype. Labels among the inputs are left out."""
-        output = self.output({name: value for name, value in inputs.items() if name not in _LABELS})
-        with step_aside_on_error("the model gives no logits"):
-            logits: torch.Tensor = output["logits"] if isinstance(output, Mapping) else output[0]
-            is_finite = bool(logits.amax(-1).isfinite().all())  # a model may rule tokens out with -Inf
-        if not is_finite:
+        output = self.output(_without_labels(inputs))
+        logits = logits_of(output)
+        if not logits.amax(-1).isfinite().all():  # a model may rule tokens out with -Inf
             raise CannotCheck("the model's logits are not finite")
         return logits
+
+    def epsilon(self) -> float:
+        """The relative rounding of the coarsest dtype that the model computes in."""
+        dtypes = {weight.dtype for weight in self.model.parameters() if weight.is_floating_point()}
+        with self._autocast():
+            device_type = self._trainer.args.device.type
+            if torch.is_autocast_enabled(device_type):
+                dtypes.add(torch.get_autocast_dtype(device_type))
+        return max(torch.finfo(dtype).eps for dtype in dtypes | {torch.float32})
+
+    def on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs, with their tensors on the training device."""
+        device = self._trainer.args.device
+        moved = {name: value.to(device) for name, value in inputs.items() if torch.is_tensor(value)}
+        return {**inputs, **moved}
+
+    def _arguments(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = self.on_device(inputs)
+        if language_model.has_own_loss(self.model):  # labels would have the script's `loss_function` called
+            arguments = _without_labels(arguments)
+        if language_model.is_causal(self.model):  # another model may have no cache to turn off
+            arguments |= collation.forward_settings(self._trainer)
+        return arguments
 
     def _autocast(self) -> torch.autocast:
         """The loop's own autocast is not in place before training, and flash attention takes no fp32."""
@@ -53,6 +74,20 @@ class Forward:
         dtype = torch.bfloat16 if args.bf16 else torch.float16
         is_mixed = args.bf16 or (args.fp16 and args.device.type != "cpu")
         return torch.autocast(args.device.type, dtype, enabled=is_mixed, cache_enabled=False)
+
+
+def logits_of(output: Any) -> torch.Tensor:
+    """The logits in a model's output. As a tuple, that begins with the loss if there were labels."""
+    values = [output.get("logits")] if isinstance(output, Mapping) else output
+    if isinstance(values, list | tuple):
+        for value in values[:2]:
+            if isinstance(value, torch.Tensor) and value.ndim > 1:
+                return value
+    raise CannotCheck("the model gives no logits")
+
+
+def _without_labels(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name not in _LABELS}
 
 
 @contextmanager
@@ -66,7 +101,7 @@ def forward_passes(trainer: Trainer, *, is_rehearsal: bool = False) -> Iterator[
     device = trainer.args.device
     if reason := language_model.why_not_runnable(model, device):
         raise CannotCheck(reason)
-    if not is_rehearsal and user_code.runs_in_forward(model):
+    if not is_rehearsal and (user_code.runs_in_forward(model) or language_model.has_own_attention(model)):
         raise CannotCheck("it would run a hook or a forward pass of the script's. trainer.check(rehearse=True) does so")
     with no_trace(device, model=model), torch.no_grad(), language_model.uncompiled():
         for module in model.modules():  # `eval()` has side effects in some layers, such as merging an adapter

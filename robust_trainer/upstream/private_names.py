@@ -85,10 +85,9 @@ PRIVATE_NAMES = (
     _in("torch/_C/_VariableFunctions.pyi", "_foreach_copy_ _foreach_norm"),
     _in("torch/_dynamo/eval_frame.py", "_orig_mod"),
     _in("torch/amp/grad_scaler.py", "_per_optimizer_states"),
-    _in("torch/autograd/graph.py", "_input_metadata"),
     _in("torch/distributed/algorithms/_checkpoint/checkpoint_wrapper.py", "_checkpoint_wrapped_module"),
     _in("torch/distributed/distributed_c10d.py", "_get_default_store"),
     _in("torch/distributed/fsdp/_common_utils.py", "_fsdp_flattened _fsdp_wrapped_module"),
     _in("torch/distributed/fsdp/fully_sharded_data_parallel.py", "_flat_param"),
-    _in(TORCH_EXTENSION, "_get_sequence_number_for_group _saved_reduction"),
+    _in(TORCH_EXTENSION, "_get_sequence_number_for_group"),
 )

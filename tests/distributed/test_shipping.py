@@ -1,5 +1,6 @@
 """The saved model and the checks before it, under each engine."""
 
+import math
 from pathlib import Path
 
 import peft
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 
 import kit
+from kit import architectures
 from kit.faults import logged, lora
 from kit.ranks import ENGINES, FSDP, gathered, make, on_two_ranks, rank, trained
 from robust_trainer import Trainer
@@ -147,3 +149,17 @@ def test_the_factor_of_a_misscaled_loss_counts_the_ranks(engine, parts):
     assert incident.details["factor"] == 2 * parts
     assert logged(wrong, "loss")[0] / logged(sound, "loss")[0] == pytest.approx(2 * parts, rel=0.15)
     assert kit.incidents(sound, "loss_misscaled") == []
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "fsdp2"])
+@on_two_ranks
+def test_a_model_that_ignores_the_count_is_mended_or_named(engine):
+    """The decoder of TrOCR takes the count and ignores it. Its labels are shifted in the data, as it needs."""
+    data = architectures.rows("causal", 32).map(lambda row: {"labels": [*row["labels"][1:], -100]})
+    model = architectures.toy("causal", "trocr")
+    model.accepts_loss_kwargs = True
+    trainer = trained(engine, model=model, data=data, gradient_accumulation_steps=2, max_steps=2)
+    (incident,) = kit.incidents(trainer, "loss_misscaled")
+    assert incident.details["factor"] == 4 and incident.is_mended == (engine != "fsdp2")
+    size = logged(trainer, "loss")[0] / math.log(architectures.VOCABULARY)
+    assert size == pytest.approx(1 if incident.is_mended else 4, rel=0.2)

@@ -1,9 +1,4 @@
-"""Measures whether one packed document influences the next, in the user's own model and collator.
-
-Two forward passes of a few tokens differ only in the first document. If the second one's logits are identical, the
-documents are isolated. If they are not, rounding may be the cause: a mixture of experts multiplies matrices whose
-size depends on every token. A derivative settles it, since it is exactly zero across a real boundary.
-"""
+"""Measures whether one packed document influences the next, in the user's own model and collator."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,9 +9,10 @@ from ...data.documents import BOUNDARIES, packed_rows
 from ...data.expectations import Expectations, expectations, is_stored
 from ...data.table import KNOWN, Table
 from ...incidents import Incident, defaults
-from ...messages.check_skipped import CannotCheck, check_skipped, step_aside_on_error
+from ...messages.check_skipped import CannotCheck, step_aside_on_error
 from ...probes.batches import batch_maker
-from ...probes.no_trace import no_trace
+from ...probes.forward import forward_passes
+from ...probes.influence import Span, influence
 from ...upstream import user_code
 from ...upstream.kinds import Trainer, tokenizer_of
 from ...upstream.transformers import collation, language_model
@@ -27,7 +23,6 @@ from ..surveys import Survey
 _LENGTH = 5  # tokens of each of the probe's documents
 _HIGHEST_TOKEN = 10_000  # a tokenizer's later tokens may be special or untrained
 _SAMPLED_ROWS = 256
-_NEGLIGIBLE = 1e-6  # of the gradient within a document
 _BOUNDARY_INPUTS = ("position_ids", "seq_idx", "cu_seq_lens_q")
 
 
@@ -46,7 +41,7 @@ class Isolation(ModelCheck):
         may_collate = run.is_preview or not user_code.is_users(collator)
         yield Survey(
             title=self.name,
-            identity=(id(run.model), id(collator), id(run.trainer.train_dataset), may_collate),
+            identity=(id(run.model), id(collator), id(run.trainer.train_dataset), may_collate, run.is_rehearsal),
             readers=[],
             conclude=lambda: self._probe(run, may_collate),
         )
@@ -61,26 +56,19 @@ class Isolation(ModelCheck):
         joins = expected.collation is not None and expected.collation.joins_rows and trainer.args.train_batch_size > 1
         if columns is None and not joins:
             return []
-        model = language_model.without_wrappers(trainer.model)
-        device = trainer.args.device
-        if user_code.intercepts_passes(model.modules()):
-            return [check_skipped(self.name, "it would fire a hook of the script's")]
-        if reason := language_model.why_not_runnable(model, device):
-            return [check_skipped(self.name, reason)]
         if collation.has_own_loader(trainer):
-            return [check_skipped(self.name, "the trainer builds its own batches")]
+            raise CannotCheck("the trainer builds its own batches")
         if not may_collate:
-            return [check_skipped(self.name, "it would call the script's own collator. trainer.check() runs it")]
+            raise CannotCheck("it would call the script's own collator. trainer.check() runs it")
 
         first, other, second = _documents(trainer, expected)
-        with no_trace(device, model=model):
-            for module in model.modules():  # `eval()` has side effects in some layers, such as merging an adapter
-                module.training = False
-            batches = [_collate(trainer, columns, [document, second]) for document in (first, other)]
-            change = _influence(trainer, model, batches, first, second)
+        with forward_passes(trainer, is_rehearsal=run.is_rehearsal) as forward:
+            batch = _collate(trainer, columns, [first, second])
+            changed = _collate(trainer, columns, [other, second])
+            change = influence(forward, batch, changed, source=_span(batch, first), watched=_span(batch, second))
         if change is None:
             return []
-        return [_leak(run, model, batches[0], change)]
+        return [_leak(run, batch, change)]
 
 
 def _packed_columns(dataset: Any, strategy: str | None) -> list[str] | None:
@@ -130,7 +118,7 @@ def _collate(trainer: Trainer, columns: list[str] | None, documents: list[list[i
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not torch.is_tensor(ids) or ids.ndim != 2:
         raise CannotCheck("the collator makes no rows of input_ids")
-    return batch
+    return {name: value for name, value in batch.items() if name not in ("labels", "shift_labels")}
 
 
 def _packed_row(trainer: Trainer, columns: list[str], documents: list[list[int]]) -> dict[str, list[int]]:
@@ -158,67 +146,18 @@ def _has_numbered_mask(dataset: Any) -> bool:
     return mask is not None and bool((mask.values > 1).any())
 
 
-def _span(batch: Mapping[str, Any], document: list[int]) -> tuple[int, slice]:
-    """The row of `document`, and its place counted from the right: prompt tuning adds tokens on the left."""
+def _span(batch: Mapping[str, Any], document: list[int]) -> Span:
+    """Where `document` stands in the batch."""
     for row, tokens in enumerate(batch["input_ids"].tolist()):
         for start in range(len(tokens)):
             if tokens[start : start + _LENGTH] == document:
-                return row, slice(start - len(tokens), start + _LENGTH - len(tokens) or None)
+                return Span(row=row, positions=slice(start - len(tokens), start + _LENGTH - len(tokens) or None))
     raise CannotCheck("the collator rewrote the probe's tokens")
 
 
-def _influence(trainer: Trainer, model: Any, batches: list[Any], first: list[int], second: list[int]) -> float | None:
-    """By what share the first document changes the logits of the second; `None` if it has no influence."""
-    embedding = language_model.embedding(model)
-    if embedding is None:
-        raise CannotCheck("the model has no input embedding")
-    device = next(embedding.parameters()).device
-    # Flash attention takes no fp32, and the loop's own autocast is not in place yet.
-    half = "flash" in language_model.attention(model) and (trainer.args.bf16 or trainer.args.fp16)
-    dtype = torch.bfloat16 if trainer.args.bf16 else torch.float16
-
-    def logits(batch: Mapping[str, Any]) -> torch.Tensor:
-        inputs = {name: value for name, value in batch.items() if name not in ("labels", "shift_labels")}
-        inputs |= {name: value.to(device) for name, value in inputs.items() if torch.is_tensor(value)}
-        inputs |= collation.forward_settings(trainer)
-        span = _span(batch, second)
-        with step_aside_on_error("the model gives no logits for the probe's batch"):
-            with torch.autocast(device.type, dtype, enabled=half, cache_enabled=False):
-                output = model(**inputs)
-            values = output["logits"] if isinstance(output, Mapping) else output[0]
-            result: torch.Tensor = values[span].float()
-        return result
-
-    with torch.no_grad():
-        before, after = map(logits, batches)
-    if not (before.isfinite().all() and after.isfinite().all()):
-        raise CannotCheck("the model's logits are not finite")
-    if torch.equal(before, after):
-        return None
-
-    # The difference may be rounding, so ask for the derivative with respect to the first document's embeddings.
-    embedded: list[torch.Tensor] = []
-
-    def track(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    with torch.enable_grad(), embedding.register_forward_hook(track):
-        tracked = logits(batches[0])
-        with step_aside_on_error("the logits have no gradient with respect to the embedding"):
-            (gradient,) = torch.autograd.grad(tracked, embedded[0], (after - before).sign())
-    across = float(gradient[_span(batches[0], first)].float().norm())
-    within = float(gradient[_span(batches[0], second)].float().norm())
-    if not across >= 0 or not within > 0:
-        raise CannotCheck("the model's gradients are zero or not finite")
-    if across <= _NEGLIGIBLE * within:
-        return None
-    return float((after - before).norm() / before.norm())
-
-
-def _leak(run: Run, model: Any, batch: Mapping[str, Any], change: float) -> Incident:
-    base = language_model.base_model(model)
-    attention = language_model.attention(model)
+def _leak(run: Run, batch: Mapping[str, Any], change: float) -> Incident:
+    base = language_model.base_model(run.model)
+    attention = language_model.attention(run.model)
     mask = batch.get("attention_mask")
     if not any(name in batch for name in _BOUNDARY_INPUTS) and (mask is None or (mask.ndim == 2 and mask.max() <= 1)):
         remedy = (

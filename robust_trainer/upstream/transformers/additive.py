@@ -14,7 +14,7 @@ from . import language_model
 
 _KNOWN_TRAINERS = ("Trainer", "SFTTrainer", "GRPOTrainer", "RLOOTrainer")
 _LOSS_METHODS = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
-_MEDIA_PREFIXES = ("pixel_", "image_", "input_features", "audio_")
+_MEDIA_PREFIXES = ("pixel_", "image_", "video_", "input_features", "audio_")
 
 # GRPO's loss types, by what they take the mean over.
 _BY_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
@@ -123,4 +123,9 @@ def bounds_within(batch: Mapping[str, Any], start: int, end: int) -> dict[str, t
 def has_media(batch: Mapping[str, Any]) -> bool:
     """Whether images or sounds come with the tokens. Their first dimension need not be the rows."""
     has_tokens = "input_ids" in batch or "prompt_ids" in batch
-    return has_tokens and any(name.startswith(_MEDIA_PREFIXES) for name in batch)
+    return has_tokens and any(map(is_media, batch))
+
+
+def is_media(name: str) -> bool:
+    """Whether the input of this name belongs to images or sounds."""
+    return name.startswith(_MEDIA_PREFIXES)

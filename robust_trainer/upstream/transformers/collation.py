@@ -142,6 +142,12 @@ def has_upstream_loss(trainer: Trainer) -> bool:
     return all(module in _LOSS_OWNERS for module in theirs) and not user_code.overrides(trainer, "compute_loss")
 
 
+def passes_batch_to_model(trainer: Trainer) -> bool:
+    """Whether a step hands the batch to the model as it is, with no code of the user's between them."""
+    on_the_way = ("training_step", "_prepare_inputs", "compute_loss")
+    return collates_labels(trainer) and not user_code.overrides(trainer, *on_the_way)
+
+
 def collates_labels(trainer: Trainer) -> bool:
     """Whether a batch has labels. Not so in TRL's trainers other than SFT, whose rows are prompts or pairs."""
     return is_sft(trainer) or not any(module.startswith("trl.") for module in _modules(trainer, "compute_loss"))

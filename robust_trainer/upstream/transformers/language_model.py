@@ -6,7 +6,9 @@ from typing import Any, Literal
 import torch
 from peft import PeftModel
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .. import unsloth, user_code
@@ -60,6 +62,14 @@ def is_causal(model: Any) -> bool:
     names = {cls.__name__ for cls in type(base).__mro__}
     listed = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     return any(name.endswith("ForCausalLM") for name in names) or not names.isdisjoint(listed)
+
+
+def is_decoder(model: Any) -> bool:
+    """Whether `model` writes a text on from its start, with or without images. Its loss need not shift the labels."""
+    base = base_model(model)
+    if is_causal(base):
+        return True
+    return isinstance(base, PreTrainedModel) and base.can_generate() and not base.config.is_encoder_decoder
 
 
 def is_seq2seq(model: Any) -> bool:
@@ -141,6 +151,15 @@ def embedding(model: Any) -> nn.Module | None:
     return _layer(model, "get_input_embeddings")
 
 
+def token_tables(model: Any) -> set[nn.Module]:
+    """The modules that look up the ids at whose positions the logits stand. A seq2seq decoder may have its own."""
+    tables = {embedding(model)}
+    if is_seq2seq(model):
+        decoder = _layer(model, "get_decoder")
+        tables |= {embedding(decoder), getattr(decoder, "embed_tokens", None)}
+    return {table for table in tables if isinstance(table, nn.Module)}
+
+
 def output_layer(model: Any) -> nn.Module | None:
     """The module that scores the next token."""
     return _layer(model, "get_output_embeddings")
@@ -185,6 +204,12 @@ def _plain_layer(module: Any, kind: type[nn.Module]) -> Any:
 def attention(model: Any) -> str:
     """The name of the attention implementation."""
     return str(getattr(base_model(model).config, "_attn_implementation", None) or "eager")
+
+
+def has_own_attention(model: Any) -> bool:
+    """Whether the model uses an attention function that the script has registered."""
+    is_pretrained = isinstance(base_model(model), PreTrainedModel)
+    return is_pretrained and user_code.is_users(ALL_ATTENTION_FUNCTIONS.get(attention(model)))
 
 
 def why_not_runnable(model: Any, device: torch.device) -> str | None:

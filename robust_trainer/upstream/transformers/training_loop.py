@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from transformers import EarlyStoppingCallback
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import has_length
 
 from ...incidents import Incident
 from ..kinds import Trainer
 from ..trl.batch_formats import IGNORED
 from ..versions import HAS_NORM_METHOD, HONOURS_SYNC_EACH_BATCH, STEPS_ON_SHORT_WINDOW
+from .language_model import base_model
 from .seams import Seam, Seams
 
 _CALLBACK_KEYWORDS = ("model", "processing_class", "optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
@@ -97,9 +99,29 @@ def loss_weight(trainer: Trainer, inputs: Any, num_items: Any) -> float:
     return float(labels.ne(IGNORED).sum())
 
 
+def plain_loss(trainer: Trainer, model: Any, inputs: dict[str, Any], num_items: torch.Tensor) -> torch.Tensor:
+    """What the base class's `compute_loss` gives. Unlike TRL's, it makes no collective and keeps no metric."""
+    loss: Any = transformers.Trainer.compute_loss(trainer, model, inputs, num_items_in_batch=num_items)
+    return torch.as_tensor(loss)
+
+
+def smoothing_shifts(trainer: Trainer) -> bool:
+    """Whether upstream has its label smoothing shift the labels, which it decides by the name of the model's class."""
+    return type(base_model(trainer.model)).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+
+
+def adds_up_losses(trainer: Trainer, num_items: Any) -> bool:
+    """Whether upstream takes each micro-batch's loss for its share of the step's, and so does not divide it."""
+    if (declared := getattr(trainer, "loss_is_scaled_for_ga", None)) is not None:
+        return bool(declared)
+    return trainer.compute_loss_func is not None or (trainer.model_accepts_loss_kwargs and num_items is not None)
+
+
 def loss_multiplier(trainer: Trainer) -> int:
     """What upstream's `compute_loss` multiplies by, for a loss that was divided by the tokens of all ranks."""
-    return trainer.args.world_size if trainer.args.average_tokens_across_devices else 1
+    if not trainer.args.average_tokens_across_devices:
+        return 1
+    return max(trainer.args.world_size, trainer.args.n_gpu)
 
 
 def backward_divisor(trainer: Trainer) -> int:
@@ -107,9 +129,9 @@ def backward_divisor(trainer: Trainer) -> int:
     return 1 if trainer.is_deepspeed_enabled else int(trainer.accelerator.gradient_accumulation_steps)
 
 
-def how_to_have_the_loss_divided(trainer: Trainer) -> str | None:
-    """The line that makes upstream divide each micro-batch's loss by their number, where there is one."""
-    if hasattr(trainer, "loss_is_scaled_for_ga"):
+def how_to_have_the_loss_divided(trainer: Trainer, multiplier: int) -> str | None:
+    """The line that makes upstream average losses that it now adds up and multiplies, where there is one."""
+    if hasattr(trainer, "loss_is_scaled_for_ga") and multiplier == 1:
         return "trainer.loss_is_scaled_for_ga = False"
     if trainer.compute_loss_func is None:
         return "trainer.model_accepts_loss_kwargs = False"

@@ -102,16 +102,6 @@ def test_supervised_padding_warns(pad, mask, left):
     assert verdict(texts(), collate, tokenizer("<pad>" if pad == PAD else "</s>")) == ["padding_supervised"]
 
 
-@pytest.mark.parametrize("by", [-1, 1])
-def test_shifted_labels_warn(by):
-    collate = collator(lambda batch: batch["labels"].roll(by, 1))
-    assert "labels_shifted" in verdict(texts(lengths=(8, 8)), collate)
-
-
-def test_repeated_tokens_are_not_a_shift():
-    assert verdict([[7] * 30 + [EOS]] * 16, collator()) == []
-
-
 def test_double_bos_warns():
     assert verdict(texts(start=(BOS, BOS)), collator(left=True)) == ["double_bos"]
     assert verdict(texts(start=(BOS,)), collator(left=True)) == []

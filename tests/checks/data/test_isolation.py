@@ -9,6 +9,8 @@ from peft import LoraConfig
 
 import kit
 from kit.packers import bins, documents, write
+from robust_trainer.checks.data import isolation
+from robust_trainer.probes.influence import influence
 from robust_trainer.upstream.versions import TRANSFORMERS_5
 
 EXPERTS = {"num_experts_per_tok": 2, "hidden_size": 64, "intermediate_size": 128}
@@ -20,7 +22,9 @@ SIZES = {
 
 
 class After(torch.nn.Module):
-    """A layer of the user's own, where a hook would keep the probe from running."""
+    """A layer of a model from the Hub. A script's own layer or hook would keep the probe from running."""
+
+    __module__ = "transformers_modules.modeling"
 
     def __init__(self, inner, edit):
         super().__init__()
@@ -37,7 +41,13 @@ def sft(model, **settings):
 def probe(trainer):
     """The probe's incidents, and how often it ran the model."""
     table = trainer.model.get_input_embeddings().weight
-    with mock.patch.object(torch.nn.functional, "embedding", wraps=torch.nn.functional.embedding) as look_up:
+    look_up = mock.Mock(wraps=torch.nn.functional.embedding)
+
+    def counted(*args, **kwargs):
+        with mock.patch.object(torch.nn.functional, "embedding", look_up):
+            return influence(*args, **kwargs)
+
+    with mock.patch.object(isolation, "influence", counted):
         incidents = trainer.check()
     calls = [call for call in look_up.call_args_list if call.args[1] is table]
     return [each for each in incidents if each.code == "packing_leak" or "leak probe" in each.message], len(calls)
@@ -155,7 +165,7 @@ def test_the_probe_leaves_no_trace_and_runs_once():
         (lambda model: model.to("meta"), "not loaded"),
         (lambda model: setattr(model.lm_head.weight, "ds_id", 0), "partitioned"),
         (lambda model: setattr(model.model, "norm", After(model.model.norm, lambda *_: 1 / 0)), "ZeroDivisionError"),
-        (lambda model: model.lm_head.register_forward_hook(lambda *_: 1 / 0), "would fire a hook"),
+        (lambda model: model.lm_head.register_forward_hook(lambda *_: 1 / 0), "would run a hook"),
         (lambda model: model.lm_head.weight.data.fill_(float("nan")), "not finite"),
     ],
 )

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-import transformers
 from datasets import Dataset
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss, one_hot
 
 import kit
+from kit import architectures
 from kit.faults import logged, trained
 from robust_trainer import Trainer
 
@@ -99,21 +99,85 @@ def test_a_loss_that_divides_by_the_accumulation_steps_is_a_mean_of_means():
 
 @pytest.mark.parametrize("kind", kit.KINDS)
 @pytest.mark.parametrize("settings", [{}, {"bf16": True}, {"label_smoothing_factor": 0.1}])
-def test_upstreams_own_losses_are_quiet_unless_they_are_doubled(kind, settings):
+def test_upstreams_own_losses_are_quiet_and_of_the_right_size(kind, settings):
     trainer = trained(kind, gradient_accumulation_steps=2, **settings)
-    is_doubled = kind not in kit.RL_KINDS and logged(trainer, "loss")[0] > 6  # a uniform guess has 4.2
-    assert [each for each in verdicts(trainer) if each[0] != "info"] == [("warning", 2)] * is_doubled
+    assert [each for each in verdicts(trainer) if each[0] != "info"] == []
+    assert kind in kit.RL_KINDS or logged(trainer, "loss")[0] == pytest.approx(4.2, rel=0.1)  # a uniform guess
 
 
-def test_a_model_of_upstreams_is_named_only_where_its_loss_really_grows():
-    def t5():
-        transformers.set_seed(0)
-        sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
-        return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=64, dropout_rate=0, **sizes))
+def test_a_loss_that_is_divided_twice_is_too_small():
+    twice = by_override(lambda logits, labels, total: token_losses(logits, labels, "sum") / total / 4)
+    assert verdicts(split(4, **twice)) == [("warning", 0.25)]
 
-    whole, parts = (split(each, ragged=False, model=t5()) for each in (1, 4))
-    factor = round(logged(parts, "grad_norm")[0] / logged(whole, "grad_norm")[0])
-    assert verdicts(parts) == [("warning", factor)] * (factor > 1)
+
+def distilled(logits, labels, total):
+    teacher = kit.causal_lm(seed=1, initializer_range=1.0)(labels.clamp(min=0)).logits.detach()
+    return torch.nn.functional.kl_div(logits.log_softmax(-1), teacher.softmax(-1), reduction="sum") / total
+
+
+def two_ahead(logits, labels, total):
+    return (token_losses(logits, labels, "sum") + token_losses(logits[:, :-1], labels[:, 1:], "sum")) / total
+
+
+OTHER_AIMS = {
+    "distillation": distilled,
+    "half distillation": lambda *given: (distilled(*given) + token_losses(*given[:2], "sum") / given[2]) / 2,
+    "two tokens ahead": two_ahead,
+    "one term of four": lambda logits, labels, total: token_losses(logits, labels, "sum") / total / 4 + 1,
+    "unlearning": lambda logits, labels, total: -token_losses(logits, labels, "sum") / total,
+}
+
+
+@pytest.mark.parametrize("parts", [2, 4])
+@pytest.mark.parametrize("loss", OTHER_AIMS.values(), ids=OTHER_AIMS)
+def test_a_loss_with_another_aim_is_quiet(loss, parts):
+    assert kit.alarms(split(parts, **by_override(loss))) == []
+
+
+@pytest.mark.parametrize("settings", [{"bf16": True}, {"model": lambda: kit.causal_lm().bfloat16()}])
+def test_the_scale_is_read_in_bf16(settings):
+    settings = {name: value() if callable(value) else value for name, value in settings.items()}
+    assert verdicts(split(4, **by_override(LOSSES["a mean"][0]), **settings)) == [("warning", 4)]
+
+
+def focal(logits, labels):
+    losses = cross_entropy(logits, labels, reduction="none")
+    return ((1 - (-losses).exp()) ** 4 * losses).mean()
+
+
+CLASS_LOSSES = {
+    "class weights": lambda logits, labels: cross_entropy(logits, labels, weight=torch.tensor([1.0, 5.0])),
+    "smoothing": lambda logits, labels: cross_entropy(logits, labels, label_smoothing=0.1),
+    "binary": lambda logits, labels: binary_cross_entropy_with_logits(logits, one_hot(labels, 2).float()),
+    "squared": lambda logits, labels: mse_loss(logits, one_hot(labels, 2).float()),
+}
+
+
+def classifier(loss, labels_are_numbers=False):
+    data = architectures.rows("classification", 32)
+    if labels_are_numbers:
+        data = data.map(lambda row: {"labels": [1.0 - row["labels"], float(row["labels"])]})
+
+    def function(outputs, labels, num_items_in_batch=None):
+        return loss(outputs.logits, labels.argmax(-1) if labels_are_numbers else labels)
+
+    model = architectures.toy("classification", "bert")
+    return kit.make(
+        model=model, data=data, max_steps=1, gradient_accumulation_steps=4, init={"compute_loss_func": function}
+    )
+
+
+@pytest.mark.parametrize("name", CLASS_LOSSES)
+def test_a_classifiers_own_mean_is_named(name):
+    trainer = classifier(CLASS_LOSSES[name], labels_are_numbers=name in ("binary", "squared"))
+    trainer.train()
+    assert verdicts(trainer) == [("warning", 4)]
+
+
+@pytest.mark.parametrize(("loss", "factors"), [(focal, [4]), (lambda *given: focal(*given) * len(given[1]), [])])
+def test_a_rehearsal_tells_a_mean_of_any_form_from_a_sum(loss, factors):
+    found = classifier(loss).check(rehearse=True)
+    assert [each.details["factor"] for each in found if each.code == "loss_misscaled"] == factors
 
 
 class Gather(torch.autograd.Function):
@@ -135,7 +199,7 @@ def on_two_devices(self, **batch):
 
 @pytest.mark.parametrize("averages_tokens", [False, True])
 @pytest.mark.parametrize("takes_count", [False, True])
-def test_under_data_parallel_the_check_steps_aside(monkeypatch, takes_count, averages_tokens):
+def test_under_data_parallel_a_sound_loss_is_quiet(monkeypatch, takes_count, averages_tokens):
     monkeypatch.setattr(torch.nn.DataParallel, "forward", on_two_devices)
     settings = {"gradient_accumulation_steps": 4, "average_tokens_across_devices": averages_tokens}
     trainer = kit.make(data=rows(True), max_steps=2, per_device_train_batch_size=2, **settings)
@@ -145,10 +209,11 @@ def test_under_data_parallel_the_check_steps_aside(monkeypatch, takes_count, ave
     trainer.train()
     assert logged(trainer, "loss")[0] == pytest.approx(4.2, rel=0.1)  # a uniform guess, so the scale is right
     assert kit.alarms(trainer) == []
-    assert any("DataParallel" in each.message for each in kit.incidents(trainer, "check_skipped"))
+    assert not any(each.is_mended for each in trainer.incidents)
 
 
-def test_the_loss_is_never_computed_again():
+@pytest.mark.parametrize("place", [by_override, by_function, by_model])
+def test_the_loss_is_never_computed_again(place):
     calls = []
-    split(4, **by_override(lambda *given: calls.append(torch.rand(())) or LOSSES["a mean"][0](*given)))
+    split(4, **place(lambda *given: calls.append(torch.rand(())) or LOSSES["a mean"][0](*given)))
     assert len(calls) == 8
