@@ -292,7 +292,8 @@ def test_a_backbone_at_rate_0_is_on_purpose(head_rate, alarms):
 
 def test_trainers_in_threads_rotate_their_own_checkpoints_and_leave_no_patch():
     def patchable():
-        return dict(vars(transformers.trainer)), dict(vars(transformers.trainer_utils))
+        modules = transformers.trainer, transformers.trainer_utils
+        return [vars(each) | {"__warningregistry__": None} for each in modules]  # Python adds that at a first warning
 
     settings = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1, "max_steps": 20}
     trainers = [kit.make(stock=name == "stock", output_dir=name, **settings) for name in ("one", "two", "stock")]
