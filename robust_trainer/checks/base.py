@@ -11,6 +11,7 @@ from ..config import GuardConfig
 from ..curves.log import Log, rows_by_step
 from ..curves.rollouts import Rollout
 from ..incidents import KNOWN_CODES, SEVERITIES, Code, Incident, Severity
+from ..upstream import engines
 from ..upstream.kinds import Trainer, tokenizer_of
 
 if TYPE_CHECKING:
@@ -126,6 +127,11 @@ class Run:
     def steps_done(self) -> int:
         """The number of the last step that ended."""
         return self.trainer.state.global_step
+
+    @property
+    def mends(self) -> bool:
+        """Whether the mends are on, and the loop is one to which they can be attached."""
+        return self.config.mend and engines.has_guarded_loop(self.trainer)
 
     def log(self) -> Log:
         """The metrics that have been logged. This reads all of `log_history`."""

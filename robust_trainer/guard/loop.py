@@ -22,7 +22,7 @@ from ..checks.base import Resumed
 from ..checks.data.steps import asks_for_steps
 from ..hardware import nan_safe
 from ..incidents import KNOWN_CODES, TrainingFault, finding
-from ..mends import plateau_mode
+from ..mends import packed_cache, plateau_mode
 from ..mends.loss_scale import LossScaleMend
 from ..mends.smoothing_shift import SmoothingShiftMend
 from ..messages.check_skipped import check_skipped, unguarded
@@ -78,6 +78,7 @@ class Loop:
             seams.around(Seam.LOAD_OPTIMIZER, self._load_optimizer)
             seams.around(Seam.CALLBACKS, self._callbacks)
             seams.around(Seam.ON_TRAIN_BEGIN, self._begin)
+            packed_cache.attach(seams, context)
             if _sums_nan_safely(context):
                 nan_safe.attach(seams, context.trainer)
             try:

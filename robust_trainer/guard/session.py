@@ -12,7 +12,7 @@ from transformers.trainer_utils import TrainOutput
 
 from ..checkpoints import resume, rollback, verify_load
 from ..checks.runner import Runner
-from ..mends import resume_argument
+from ..mends import packed_cache, resume_argument
 from ..mends.smoothing_shift import SmoothingShiftMend
 from ..messages.check_skipped import unguarded
 from ..monitor.run_monitor import RunMonitor
@@ -94,6 +94,7 @@ class Session:
         with Seams(self._trainer) as seams:
             if training is None:
                 SmoothingShiftMend(self.context, speaks=False).attach(seams)
+                packed_cache.attach(seams, self.context)
             return evaluation.evaluate(self.context, self._rewards, partial(call, *args, **kwargs), prefix, training)
 
     def evaluate(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:

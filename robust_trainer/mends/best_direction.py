@@ -74,7 +74,7 @@ class BestDirection:
             self._takes_lowest = lowest
             self._choose_anew(lowest)
         self._evaluations = evaluations
-        if len(set(values)) < 2 or min(values) < 0:  # so far the result is stock's
+        if len(values) < 2 or min(values) < 0 or not any(values):  # so far the result is stock's
             return
         if lowest and not self._has_said_lowest:
             self._has_said_lowest = True

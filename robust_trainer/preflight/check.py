@@ -1,7 +1,6 @@
 """`trainer.check()`: every finding that needs no training step."""
 
 from ..checkpoints import rollback
-from ..checks.training.best_model import mends_loop
 from ..checks.training.settings import setting_refused
 from ..guard.context import Context
 from ..guard.journal import graded
@@ -22,7 +21,7 @@ def check(context: Context, with_rehearsal: bool) -> list[Incident]:
     checks.call_once("before_wrapping")
     checks.call_once("before_training")
     checks.call_once("on_preview")
-    if mends_loop(context.trainer, context.config):
+    if context.config.mend and engines.has_guarded_loop(context.trainer):
         found += resume_argument.preview(context)
     found += _mends_of_loss(context)
     if with_rehearsal:

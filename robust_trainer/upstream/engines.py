@@ -11,6 +11,7 @@ from ..runtime.randomness import can_restore_generator
 from . import unsloth
 from .kinds import Trainer
 from .torch.tensors import has_gradient_hooks
+from .transformers import training_loop
 
 # The features, under the names by which `check_skipped` speaks of them.
 SKIP = "Withholding of non-finite updates"
@@ -100,6 +101,11 @@ def why_unguarded(trainer: Trainer) -> str | None:
     if trainer.args.world_size > 1 and not (dist.is_available() and dist.is_initialized()):
         return "its ranks do not communicate through torch.distributed"
     return None
+
+
+def has_guarded_loop(trainer: Trainer) -> bool:
+    """Whether the guard attaches to this trainer's loop."""
+    return not training_loop.has_own_loop(type(trainer)) and why_unguarded(trainer) is None
 
 
 def _runs_on_xla(trainer: Trainer) -> bool:

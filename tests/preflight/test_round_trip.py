@@ -177,5 +177,5 @@ def test_it_says_where_it_cannot_load(lacking, monkeypatch):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
     if lacking == "files":
         Path("base/model.safetensors").unlink()
-    found = rehearsed(kit.make(model=model))
+    found = rehearsed(kit.make(model=model, guard={"severity": {"weights_not_saved": "ignore"}}))
     assert list(found) == ["rehearsal", "check_skipped"] and "loading the saved model" in found["check_skipped"].message

@@ -1,6 +1,7 @@
 """Measures whether one packed document influences the next, in the user's own model and collator."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ...probes.forward import forward_passes
 from ...probes.influence import Span, influence
 from ...upstream import user_code
 from ...upstream.kinds import Trainer, tokenizer_of
-from ...upstream.transformers import collation, language_model
+from ...upstream.transformers import cache, collation, language_model
 from ..base import Run
 from ..extra_hooks import ModelCheck
 from ..surveys import Survey
@@ -23,6 +24,7 @@ from ..surveys import Survey
 _LENGTH = 5  # tokens of each of the probe's documents
 _HIGHEST_TOKEN = 10_000  # a tokenizer's later tokens may be special or untrained
 _SAMPLED_ROWS = 256
+_WITHOUT_CACHE = "the loss is computed with use_cache=False, which keeps them apart. Nothing to do."
 _BOUNDARY_INPUTS = ("position_ids", "seq_idx", "cu_seq_lens_q")
 
 
@@ -65,7 +67,14 @@ class Isolation(ModelCheck):
         with forward_passes(trainer, is_rehearsal=run.is_rehearsal) as forward:
             batch = _collate(trainer, columns, [first, second])
             changed = _collate(trainer, columns, [other, second])
-            change = influence(forward, batch, changed, source=_span(batch, first), watched=_span(batch, second))
+            measure = partial(
+                influence, forward, batch, changed, source=_span(batch, first), watched=_span(batch, second)
+            )
+            change = measure()
+            if change is not None and run.mends and cache.may_join_documents(trainer):
+                with cache.turned_off(run.model):
+                    if measure() is None:
+                        return [_leak(run, batch, change).as_mended(_WITHOUT_CACHE)]
         if change is None:
             return []
         return [_leak(run, batch, change)]

@@ -5,15 +5,13 @@ from collections.abc import Iterator, Mapping
 from math import isfinite
 from typing import Any
 
-from ...config import GuardConfig
 from ...curves.evaluations import against_the_loss
 from ...curves.log import number
 from ...curves.metrics import direction, is_error
 from ...incidents import Incident, defaults
 from ...messages import training as messages
-from ...upstream import engines, user_code
+from ...upstream import user_code
 from ...upstream.kinds import Trainer
-from ...upstream.transformers import training_loop
 from ...upstream.transformers.seams import Seam
 from ..base import Check, Run
 
@@ -56,7 +54,7 @@ class BestModel(Check):
     def _judge_by_name(self, run: Run) -> Iterator[Incident]:
         greater_is_better = bool(run.args.greater_is_better)
         wrong_direction = -1 if greater_is_better else 1
-        if mends_loop(run.trainer, run.config) and is_default_for_error(run.trainer):
+        if run.mends and is_default_for_error(run.trainer):
             if run.is_preview:  # in a run, the mend speaks for itself
                 yield messages.best_metric_turned(self._metric)
         elif direction(self._metric) == wrong_direction:
@@ -72,11 +70,6 @@ class BestModel(Check):
     def _report_never_finite(self) -> Iterator[Incident]:
         yield messages.best_metric_never_finite(self._metric, self._values[-1])
         self._metric = ""
-
-
-def mends_loop(trainer: Trainer, config: GuardConfig) -> bool:
-    """Whether the mends are on, and the loop is one to which they can be attached."""
-    return config.mend and not training_loop.has_own_loop(type(trainer)) and not engines.why_unguarded(trainer)
 
 
 def best_metric_key(args: Any) -> str:

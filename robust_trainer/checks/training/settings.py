@@ -10,7 +10,7 @@ from ...upstream import user_code
 from ...upstream.kinds import is_sft
 from ...upstream.transformers import schedule
 from ..base import Check, Run
-from .best_model import best_metric_key, mends_loop
+from .best_model import best_metric_key
 
 
 class Settings(Check):
@@ -85,7 +85,7 @@ def _plateau(run: Run) -> Incident:
         f"better.\nSet lr_scheduler_kwargs={settings}.",
         setting="lr_scheduler_type",
     )
-    if mends_loop(run.trainer, run.config):
+    if run.mends:
         return found.as_mended("it lowers the rate when the metric does not rise. Nothing to do.")
     return found
 

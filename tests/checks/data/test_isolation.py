@@ -95,7 +95,7 @@ def test_padding_free_batches_and_flattening_are_probed(family):
 
 
 def test_the_cache_setting_of_a_plain_trainer_counts():
-    trainer = kit.make(init={"data_collator": transformers.DataCollatorWithFlattening()})
+    trainer = kit.make(init={"data_collator": transformers.DataCollatorWithFlattening()}, guard={"mend": False})
     incidents, _ = probe(trainer)
     assert ["use_cache=False" in each.message for each in incidents] == ([] if TRANSFORMERS_5 else [True])
 
