@@ -91,13 +91,15 @@ def _without_labels(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def forward_passes(trainer: Trainer, *, is_rehearsal: bool = False) -> Iterator[Forward]:
+def forward_passes(
+    trainer: Trainer, *, is_rehearsal: bool = False, model: nn.Module | None = None
+) -> Iterator[Forward]:
     """Gives a way to run the model, without gradients, and puts back whatever that changes.
 
     It raises `CannotCheck` where one rank cannot run the model alone. Outside a rehearsal it also does so where a pass
-    would run the script's own code.
+    would run the script's own code. `model` is another than the trainer's, such as its reference.
     """
-    model = language_model.without_wrappers(trainer.model)
+    model = language_model.without_wrappers(trainer.model if model is None else model)
     device = trainer.args.device
     if reason := language_model.why_not_runnable(model, device):
         raise CannotCheck(reason)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,15 @@ from torch import nn
 
 from ...data.sample import Document, learns_tokens
 from ...incidents import Incident, defaults
+from ...messages.check_skipped import CannotCheck
+from ...probes.first_loss import bad_start
 from ...runtime.text import listed, quoted
 from ...upstream import peft
 from ...upstream.torch.tensors import readable
 from ...upstream.transformers import language_model, pretrained
 from ..base import Run
 from ..extra_hooks import SampleCheck
+from ..pretrained_rows import can_be_scored, stored_rows
 
 _SAMPLED_COLUMNS = 32  # of each row; they tell rows apart as well as all of them do
 # As a share of the rows' usual distance from their mean. The end-of-turn token of SmolLM2-135M lies 0.025 from its
@@ -96,8 +100,20 @@ class Tokens(SampleCheck):
             tokens |= found
             if found and layer.name not in frozen:
                 frozen.append(layer.name)
-        if tokens:
+        if tokens and not _has_foreign_tokens(run):
             yield _finding(run, tokens, frozen, embedding, head)
+
+
+def _has_foreign_tokens(run: Run) -> bool:
+    """Whether the tokens are another model's, which `tokenizer_mismatch` says better."""
+    if "tokenizer_mismatch" in run.warned_of:
+        return True
+    if not run.wants("tokenizer_mismatch") or not can_be_scored(run):
+        return False
+    with suppress(CannotCheck):
+        start = bad_start(run.trainer, stored_rows(run) or [], run.is_rehearsal)
+        return start is not None and start.cause in ("tokenizer", "tokenized rows")
+    return False
 
 
 def _candidates(run: Run, documents: list[Document], published_size: int | None) -> list[int]:

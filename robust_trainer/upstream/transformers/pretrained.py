@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers import AutoTokenizer
 from transformers.utils.hub import cached_file
 
 from ..kinds import Trainer
@@ -19,7 +20,7 @@ def was_loaded(model: Any) -> bool:
     """Whether the model's weights still show that they came from a checkpoint."""
     base = base_model(model)
     backbone = getattr(base, "base_model", base)
-    return any(_came_from_a_file(weight) for weight in backbone.parameters())
+    return any(came_from_a_file(weight) for weight in backbone.parameters())
 
 
 def newly_initialised(model: Any) -> list[torch.Tensor]:
@@ -38,7 +39,7 @@ def newly_initialised(model: Any) -> list[torch.Tensor]:
     known = {id(weight) for part in known_parts for weight in part.parameters()}
     head = {name: weight for name, weight in head.items() if id(weight) not in known}
     if was_loaded(model):
-        return [weight for weight in head.values() if not _came_from_a_file(weight)]
+        return [weight for weight in head.values() if not came_from_a_file(weight)]
     published = _published_names(model)  # older releases leave no mark on the weights
     if not published:
         return []
@@ -90,7 +91,31 @@ def token_ids(tokens: Any) -> list[int]:
     return [int(token) for token in tokens if token is not None]
 
 
-def _came_from_a_file(weight: torch.Tensor) -> bool:
+def origin(model: Any) -> str:
+    """The folder or the name on the Hub that the model or its config was loaded from; empty if there is none."""
+    return str(getattr(getattr(base_model(model), "config", None), "name_or_path", None) or "")
+
+
+def published_tokenizer(model: Any) -> Any:
+    """The tokenizer that came with the checkpoint; `None` unless it is on this disk and needs no code of its own."""
+    files = (_published_file(model, name) for name in ("tokenizer.json", "tokenizer_config.json"))
+    if file := next(filter(None, files), None):
+        with suppress(Exception):  # some of its files or libraries may be missing
+            return AutoTokenizer.from_pretrained(file.parent, local_files_only=True, trust_remote_code=False)
+    return None
+
+
+def published_tensor_files(model: Any) -> dict[str, Path]:
+    """The file of each of the checkpoint's tensors, if those are safetensors on this disk."""
+    if file := _published_file(model, "model.safetensors"):
+        return dict.fromkeys(_published_names(model), file)
+    shard_of = _published_json(model, "model.safetensors.index.json").get("weight_map", {})
+    files = {shard: _published_file(model, shard) for shard in set(shard_of.values())}
+    return {name: file for name, shard in shard_of.items() if (file := files[shard])}
+
+
+def came_from_a_file(weight: torch.Tensor) -> bool:
+    """Whether the weight bears the mark that transformers 5 gives those that it loads."""
     return bool(getattr(weight, "_is_hf_initialized", False))
 
 
@@ -113,10 +138,10 @@ def _published_names(model: Any) -> set[str]:
 def _published_file(model: Any, name: str) -> Path | None:
     """One of the files that the model was loaded with, if it is on this disk."""
     config = getattr(base_model(model), "config", None)
-    origin = getattr(config, "name_or_path", None)
-    if not origin:
+    source = origin(model)
+    if not source:
         return None
     with suppress(OSError, ValueError):
-        if file := cached_file(origin, name, revision=getattr(config, "_commit_hash", None), local_files_only=True):
+        if file := cached_file(source, name, revision=getattr(config, "_commit_hash", None), local_files_only=True):
             return Path(file)
     return None

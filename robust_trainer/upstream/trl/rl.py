@@ -5,7 +5,8 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 from ..kinds import RlTrainer, Trainer, is_rl
 
@@ -130,6 +131,42 @@ def truncated_share(trainer: RlTrainer) -> float | None:
     """The share of the latest training rollout, over all ranks, that hit the length limit."""
     shares = trainer._metrics["train"].get("completions/clipped_ratio")
     return float(shares[-1]) if shares else None
+
+
+def first_kl(trainer: Trainer) -> float | None:
+    """The mean KL divergence from the reference in the micro-batches that have not been logged yet."""
+    values = vars(trainer).get("_metrics", {}).get("train", {}).get("kl")
+    return sum(values) / len(values) if values else None
+
+
+class Group(NamedTuple):
+    """A prompt and this rank's completions of it, as tokens."""
+
+    prompt: tuple[int, ...]
+    completions: list[tuple[int, ...]]
+
+
+def latest_groups(trainer: RlTrainer) -> list[Group]:
+    """The groups of the latest rollout, less the completions that are masked. Reading them costs a host sync."""
+    by_prompt = defaultdict(list)
+    for batch in trainer._buffered_inputs or ():
+        for prompt, completion in zip(_unpadded(batch, "prompt"), _unpadded(batch, "completion"), strict=True):
+            if prompt and completion:
+                by_prompt[prompt].append(completion)
+    return [Group(prompt=prompt, completions=completions) for prompt, completions in by_prompt.items()]
+
+
+def _unpadded(batch: Mapping[str, Any], part: str) -> list[tuple[int, ...]]:
+    ids, mask = batch.get(f"{part}_ids"), batch.get(f"{part}_mask")
+    if ids is None or mask is None:  # a subclass may keep its rollouts in a form of its own
+        return []
+    return [tuple(compress(row, kept)) for row, kept in zip(ids.tolist(), mask.tolist(), strict=True)]
+
+
+def sampling_settings(trainer: RlTrainer) -> dict[str, Any]:
+    """The settings that decide how completions are drawn. `generation_kwargs` overrides the other arguments."""
+    arguments = {name: getattr(trainer.args, name, None) for name in ("temperature", "top_k", "top_p", "min_p")}
+    return arguments | (trainer.args.generation_kwargs or {})
 
 
 def weightless_functions(trainer: RlTrainer) -> list[str]:

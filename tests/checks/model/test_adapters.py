@@ -1,5 +1,8 @@
 """Adapters that are set up wrongly, weights that get no gradient, and tokens that cannot be learnt."""
 
+import ast
+import re
+
 import peft
 import pytest
 import torch
@@ -178,6 +181,30 @@ def test_added_tokens_that_stay_frozen(settings):
 )
 def test_added_tokens_that_are_trained_or_unused_are_quiet(settings):
     assert warnings("tokens_untrainable", with_new_tokens(**settings)) == []
+
+
+def test_the_remedies_for_frozen_tokens_train_their_rows_and_no_other_layer():
+    (incident,) = warnings("tokens_untrainable", before := with_new_tokens())
+    layers = ast.literal_eval(re.search(r"modules_to_save=(\[.*?\])", incident.message)[1])
+    after = with_new_tokens(modules_to_save=layers)
+    assert kit.alarms(after) == [code for code in kit.alarms(before) if code != "tokens_untrainable"]
+    added = trained_names(after) - trained_names(before)
+    assert sorted(name.split(".")[-4] for name in added) == ["embed_tokens", "lm_head"]
+    head = after.model.get_output_embeddings()
+    assert (head.modules_to_save["default"].weight[64:] != head.original_module.weight[64:]).any(1).all()
+
+    def frozen(model, but=()):
+        for name, weight in model.named_parameters():
+            weight.requires_grad = "layers" in name or name.split(".")[-2] in but
+        return model
+
+    (incident,) = warnings("tokens_untrainable", with_new_tokens(frozen))
+    assert "Unfreeze those layers" in incident.message
+    assert kit.incidents(with_new_tokens(frozen, but=incident.details["modules"]), "tokens_untrainable") == []
+
+
+def trained_names(trainer):
+    return {name for name, weight in trainer.model.named_parameters() if weight.requires_grad}
 
 
 @pytest.mark.parametrize("row", ["trained", "zero", "a copy"])

@@ -1,0 +1,66 @@
+"""Finds the weights that `from_pretrained` has made anew, because the checkpoint did not have them."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from .. import peft
+from . import pretrained
+from .language_model import base_model, embedding, output_layer
+
+_COMPARED_VALUES = 8
+
+
+def weights_not_loaded(model: Any) -> list[str]:
+    """The names of the matrices that the checkpoint lacks. A model that was built from its config has none."""
+    files = pretrained.published_tensor_files(model)
+    matrices = _matrices(model)
+    if pretrained.was_loaded(model):
+        loaded = {name for names, weight in matrices if pretrained.came_from_a_file(weight) for name in names}
+        return [names[0] for names, _ in matrices if loaded.isdisjoint(names)]
+
+    prefix = f"{base_model(model).base_model_prefix}."
+    stored = {name.removeprefix(prefix): name for name in files}
+    missing = []
+    present = []
+    for names, weight in matrices:
+        known = [stored[name.removeprefix(prefix)] for name in names if name.removeprefix(prefix) in stored]
+        if known:
+            present.append((known[0], weight))
+        else:
+            missing.append(names[0])
+    if not files or not missing:
+        return []
+    if present and not any(_starts_alike(files[name], name, weight) for name, weight in present):
+        return []  # not even those were loaded that could have been
+    return missing
+
+
+def _matrices(model: Any) -> list[tuple[list[str], torch.Tensor]]:
+    """The plain matrices with all their names, less those of adapters, and less the tables if they were resized."""
+    base = base_model(model)
+    adapters = set(peft.configs(model))
+    resized = []
+    if pretrained.published_vocabulary(model) != getattr(base.config, "vocab_size", None):
+        layers = filter(None, (embedding(model), output_layer(model)))
+        resized = [id(weight) for layer in layers for weight in layer.parameters()]
+    names = defaultdict(list)
+    weights = {}
+    for name, weight in base.named_parameters(remove_duplicate=False):
+        is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and weight.ndim == 2
+        if is_plain and adapters.isdisjoint(name.split(".")) and id(weight) not in resized:
+            names[id(weight)].append(peft.short_name(name))
+            weights[id(weight)] = weight
+    return [(names[key], weight) for key, weight in weights.items()]
+
+
+def _starts_alike(file: Path, name: str, weight: torch.Tensor) -> bool:
+    with safe_open(file, framework="pt") as opened:
+        stored = opened.get_slice(name)
+        if list(stored.get_shape()) != list(weight.shape):
+            return False
+        values = stored[-1:, :_COMPARED_VALUES]  # the first row of a table may be zero in any model
+    return torch.equal(values.to(weight.dtype), weight.detach()[-1:, :_COMPARED_VALUES].cpu())
