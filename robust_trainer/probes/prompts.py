@@ -104,9 +104,10 @@ def _highest_plausible(measured: list[Gain]) -> float:
 def _is_clear(measured: list[Gain]) -> bool:
     """Whether the prompts help, beyond doubt. The more rows agree, the less each must gain."""
     nats = mean_gain(measured).nats
-    if all(gain.nats > 0 for gain in measured):
-        return nats > _CLEAR_GAIN * 2 / len(measured)
-    return nats > _CLEAR_GAIN and len(measured) > 2
+    least = min(gain.nats for gain in measured)
+    if len(measured) == 2:  # one row may gain by chance
+        return nats > _CLEAR_GAIN and least > _NO_GAIN
+    return nats > _CLEAR_GAIN or (least > 0 and nats > _NO_GAIN)
 
 
 def _follows_both(forward: Forward, exchanges: Sequence[Exchange]) -> bool:

@@ -166,7 +166,7 @@ def _unpadded(batch: Mapping[str, Any], part: str) -> list[tuple[int, ...]]:
 def sampling_settings(trainer: RlTrainer) -> dict[str, Any]:
     """The settings that decide how completions are drawn. `generation_kwargs` overrides the other arguments."""
     arguments = {name: getattr(trainer.args, name, None) for name in ("temperature", "top_k", "top_p", "min_p")}
-    return arguments | (trainer.args.generation_kwargs or {})
+    return arguments | (vars(trainer.args).get("generation_kwargs") or {})
 
 
 def weightless_functions(trainer: RlTrainer) -> list[str]:
