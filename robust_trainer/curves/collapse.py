@@ -39,7 +39,7 @@ _SATURATED_MARGIN = 1
 _SATURATED_SHARE = 0.5  # of the steps
 _USUAL_LOSS = 0.05  # which a healthy run on easy pairs may reach
 
-_GO_BACK = "Go back to an earlier checkpoint, with a lower learning_rate or a higher beta"
+_GO_BACK = "Start a new run from an earlier checkpoint's weights, with a lower learning_rate or a higher beta"
 
 
 def collapsed(log: Log, facts: Facts) -> Iterator[Incident]:

@@ -331,7 +331,7 @@ class Detector:
         self._unhealed.append(self._current)
         message = (
             f"the {_NAMES[signal]} left its range at step {onset} and stayed out: about {value:.3g}, "
-            f"from {usual:.3g}.\nUnless the data changed there, go back to a checkpoint from before that step, "
+            f"from {usual:.3g}.\nUnless the data changed there, start a new run from weights saved before that step, "
             "with a lower learning_rate or a longer warmup."
         )
         return finding("diverged", message, step=step, signal=signal, onset=onset, value=value, usual=usual)

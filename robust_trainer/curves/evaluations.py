@@ -53,7 +53,7 @@ def overfitting(log: Log, facts: Facts) -> Iterator[Incident]:
     excuse = _why_harmless(log, facts, sets, best_step)
     remedy = (
         f"The last model is the one that is kept. Use a checkpoint from about step {best_step}, or set "
-        "load_best_model_at_end=True, train for fewer steps, or add data."
+        "load_best_model_at_end=True and save as often as you evaluate, train for fewer steps, or add data."
     )
     yield finding(
         "overfitting",

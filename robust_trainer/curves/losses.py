@@ -40,7 +40,7 @@ def loss_rose(log: Log, facts: Facts) -> Iterator[Incident]:
     yield finding(
         "not_learning",
         f"the loss ends at {level:.3g}, although it had reached {best.median:.3g} by step {step}, so the final model "
-        "is worse than an earlier one.\nUnless the data got harder, go back to a checkpoint from about that step, "
+        "is worse than an earlier one.\nUnless the data got harder, start a new run from that step's weights, "
         "with a lower learning_rate or max_grad_norm.",
         step=log.last_step,
         cause="loss",

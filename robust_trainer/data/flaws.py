@@ -197,12 +197,18 @@ def range_problem(value: int, limit: int, is_class: bool = False) -> tuple[str, 
     kind = "classes" if is_class else "tokens"
     problem = f"holds {value}, but the model's {kind} are 0 to {limit - 1}"
     if is_class and value < 0:
-        return problem, f"Filter out rows that have no label, or give them {IGNORED}, which takes them out of the loss."
+        return problem, (
+            f"Filter out rows that have no label, or give them {IGNORED}, which takes them out of the loss. "
+            "If no row has one, as in many test splits, use another split."
+        )
     if is_class:
         return problem, f"Number the classes from 0, or load the model with num_labels={value + 1} or more."
     if value < 0:
         return problem, f"Only labels may be negative, and only {IGNORED}, which takes a token out of the loss."
-    return problem, "Use the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer))."
+    return (
+        problem,
+        "Use the model's own tokenizer. If you added tokens, call model.resize_token_embeddings(len(tokenizer)).",
+    )
 
 
 def outside_the_vocabulary(name: str, column: Column, limit: int | None) -> Flaw | None:

@@ -62,6 +62,7 @@ def belongs_to_another_run(checkpoint: Path, differences: dict[str, str], had_fi
         effect = "That run had finished, so nothing is trained on this data."
     message = (
         f"{checkpoint} belongs to another run: {'; '.join(differences.values())}. {effect}\nTo go on with "
-        "that run, restore its data and seed. To start a new one, use another output_dir."
+        "that run, restore its data and seed. To start a new one, use another output_dir "
+        "and no resume_from_checkpoint."
     )
     return finding("resume_mismatch", message, checkpoint=str(checkpoint), changed=list(differences))

@@ -17,7 +17,7 @@ def blow_up_advice(step: int) -> str:
     """What to do about non-finite values that follow a spike, at this step, which has lasted."""
     return (
         f"The loss or the gradient norm spiked at step {step} and has stayed up, so the weights were ruined there. "
-        "Go back to a checkpoint from before that spike, with a lower learning_rate or max_grad_norm."
+        "Start a new run from weights saved before that spike, with a lower learning_rate or max_grad_norm."
     )
 
 

@@ -6,7 +6,7 @@ from ..incidents import NAMED, Incident, finding
 from ..runtime.text import listed
 
 _REMEDY = (
-    "Go back to a checkpoint from before that step. Use bf16 rather than fp16 or lower learning_rate, "
+    "Start a new run from weights saved before that step. Use bf16 rather than fp16 or lower learning_rate, "
     "or run it under `robust-trainer run`, which withholds such a step and names its cause."
 )
 

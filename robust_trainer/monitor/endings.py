@@ -10,6 +10,7 @@ from ..messages import endings as messages
 from ..messages.steps import row_lengths
 from ..runtime.text import exception_words
 from ..step import faulty_rows
+from ..upstream.versions import RESUMES_WITH_OWN_BATCH_SIZE
 
 NOT_BEGUN = Rescued(not_saved="training had not begun")
 NOT_RUNNING = Rescued(not_saved="the training loop was not running")
@@ -51,6 +52,8 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
         details["lengths"] = lengths
     if unsplit:
         lines.append(f"It was not run in pieces, because {unsplit}. Lower max_length or the batch size.")
+        if not RESUMES_WITH_OWN_BATCH_SIZE:
+            lines.append("A resume keeps the checkpoint's batch size. For another, start a new run from its weights.")
 
     step = context.steps_done
     if phase in ("data loading", "update") or (batch is not None and phase != "evaluation"):

@@ -34,12 +34,14 @@ class DatasetRows(NamedTuple):
     """The rows of one dataset that the incidents of one code name.
 
     `rows` are indices in the dataset that the user passed. Long lists and frequent incidents are cut short.
+    `can_be_left_out` says that the rows themselves are at fault, and that most of the dataset would remain.
     """
 
     dataset: str
     code: str
     rows: list[int]
     is_complete: bool
+    can_be_left_out: bool
 
 
 @dataclass(frozen=True)
@@ -257,6 +259,23 @@ def _dataset_rows(incidents: list[Incident]) -> list[DatasetRows]:
         named = {count(row) for incident in group for row in incident.details["dataset_rows"]}
         rows = sorted(row for row in named if row is not None)
         is_cut = any(incident.details.get("count") or "dataset_rows_complete" in incident.details for incident in group)
-        if rows:
-            gathered.append(DatasetRows(dataset=dataset, code=code, rows=rows, is_complete=not is_cut))
+        if not rows:
+            continue
+        size = max(_dataset_size(incidents, dataset), rows[-1] + 1)
+        is_set_up = group[0].is_a(
+            "data_truncated", "packing_corrupt", "packing_dropped_input", "template_drops_content"
+        )
+        can_be_left_out = not is_set_up and len(rows) <= size / 2
+        gathered.append(
+            DatasetRows(dataset=dataset, code=code, rows=rows, is_complete=not is_cut, can_be_left_out=can_be_left_out)
+        )
     return gathered
+
+
+def _dataset_size(incidents: list[Incident], dataset: str) -> int:
+    """How many rows the user passed, by the summary of the data; 0 if there is none."""
+    for incident in incidents:
+        before = incident.details.get("before")
+        if incident.is_a("data_summary") and incident.details.get("dataset") == dataset and isinstance(before, dict):
+            return count(before.get("rows")) or 0
+    return 0

@@ -12,12 +12,13 @@ from ..curves.progress import Change
 from ..curves.rewards import wasted_shares
 from ..incidents import manual_entry
 from ..runtime.text import printable
-from .diagnosis import Diagnosis, Finding
+from .diagnosis import DatasetRows, Diagnosis, Finding
 
 _FORMAT = 1
 _STEPS_SHOWN = 8
 _CHECKPOINTS_SHOWN = 3
 _TRACEBACK_LINES_SHOWN = 8
+_LEAVE_OUT = "dataset.filter(lambda _, i, rows=set(rows): i not in rows, with_indices=True)  # to leave them out"
 
 
 def headline(diagnosis: Diagnosis) -> str:
@@ -70,12 +71,10 @@ def rows_to_inspect(diagnosis: Diagnosis) -> list[str]:
         comment = f"# {named.code}, in {named.dataset}"
         if not named.is_complete:
             comment += "; the record holds only some of them"
-        out += [printable(comment), f"rows = {named.rows}"]
-    return [
-        *out,
-        "dataset.select(rows)  # to read them",
-        "dataset.filter(lambda _, i, rows=set(rows): i not in rows, with_indices=True)  # to leave them out",
-    ]
+        out += [printable(comment), f"rows = {named.rows}", "dataset.select(rows)  # to read them"]
+        if named.can_be_left_out:
+            out.append(_LEAVE_OUT)
+    return out
 
 
 def extent(diagnosis: Diagnosis) -> str:
@@ -187,7 +186,7 @@ def json_report(diagnosis: Diagnosis) -> str:
         "achieved": [change._asdict() for change in diagnosis.changes],
         "best_checkpoint": run.log.best_checkpoint,
         "wasted_share": _wasted_share(run.log),
-        "dataset_rows": [named._asdict() for named in diagnosis.dataset_rows],
+        "dataset_rows": [_rows_as_json(named) for named in diagnosis.dataset_rows],
         "status": diagnosis.status,
     }
     return json.dumps(report, indent=2, allow_nan=False)
@@ -195,3 +194,7 @@ def json_report(diagnosis: Diagnosis) -> str:
 
 def _optional_path(path: Path | None) -> str | None:
     return None if path is None else str(path)
+
+
+def _rows_as_json(named: DatasetRows) -> dict[str, object]:
+    return {"dataset": named.dataset, "code": named.code, "rows": named.rows, "is_complete": named.is_complete}

@@ -110,6 +110,8 @@ def _read(column: str, expected: Expectations, block: Block) -> tuple[_Labels, l
     if not len(rows):
         return _labels_in(labels), []
     problem, remedy = range_problem(int(labels[rows[0]]), expected.classes, is_class=True)
+    if labels[rows[0]] > 0:  # a larger head must hold the highest label, and not just the first that is too high
+        _, remedy = range_problem(int(labels.max()), expected.classes, is_class=True)
     flaw = Flaw(
         column=column,
         kind="range",

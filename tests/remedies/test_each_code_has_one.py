@@ -1,0 +1,83 @@
+"""Each code has tests that apply its remedies, or a reason why no test can."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from robust_trainer.incidents import DEFAULT_SEVERITY
+
+pytestmark = pytest.mark.stackless
+TESTS = Path(__file__).parents[1]
+
+# For each file, the tests that apply a remedy of a code and see the fault go.
+APPLIED = {
+    "remedies/test_worded_remedies.py": {
+        "already_finished": ["test_a_run_that_had_finished"],
+        "checkpoint_unusable": ["test_a_damaged_checkpoint"],
+        "completions_truncated": ["test_completions_that_are_cut_off"],
+        "disk_space_low": ["test_a_disk_that_is_too_small"],
+        "diverged": ["test_a_rate_that_rises_too_high"],
+        "eval_overlap": ["test_copies_on_both_sides_of_a_split"],
+        "malformed_row": ["test_more_classes_than_the_head_has", "test_rows_without_a_class", "test_an_added_token"],
+        "no_training_steps": ["test_a_dropped_batch", "test_too_few_prompts"],
+        "non_finite_eval": ["test_an_evaluation_row_without_labels"],
+        "non_finite_reward": ["test_an_infinite_reward"],
+        "non_finite_weights": ["test_fp16_weights_under_adam", "test_weights_that_broke"],
+        "out_of_memory": ["test_a_batch_that_does_not_fit"],
+        "overfitting": ["test_overfitting"],
+        "packing_corrupt": ["test_a_packer_that_loses_rows"],
+        "packing_dropped_input": ["test_rows_that_are_packed_already", "test_labels_that_packing_drops"],
+        "resume_incomplete": ["test_a_rate_that_a_resume_ignores", "test_a_stream_that_a_resume_loses_its_place_in"],
+        "resume_mismatch": ["test_a_checkpoint_of_other_data"],
+        "run_crashed": ["test_a_first_batch_that_does_not_fit"],
+        "skip_limit": ["test_a_stretch_of_bad_steps"],
+        "steps_missing": ["test_a_stream_that_runs_out"],
+        "weights_unchanged": ["test_updates_that_are_rounded_away", "test_a_rate_of_zero"],
+        "weights_without_gradient": ["test_adapters_behind_reentrant_checkpointing"],
+    },
+    "checkpoints/test_rescue.py": {
+        "earlier_attempt": ["test_a_forgotten_resume_keeps_the_earlier_attempt_and_says_so"]
+    },
+    "checks/data/test_duplicates.py": {"duplicate_data": ["test_workers_that_each_read_the_whole_stream"]},
+    "checks/training/test_learning.py": {"evaluation_empty": ["test_an_evaluation_that_measures_nothing"]},
+    "checks/training/test_loss_scale.py": {"loss_misscaled": ["test_the_remedy_in_the_message_works"]},
+    "checks/training/test_movement.py": {"nothing_trainable": ["test_a_frozen_adapter_is_an_error_with_its_remedy"]},
+    "monitor/test_signals.py": {"interrupted": ["test_ctrl_c_saves_the_step_and_raises"]},
+    "preflight/test_round_trip.py": {"saved_model_differs": ["test_the_remedies_work"]},
+    "step/test_nan_source.py": {"step_skipped": ["test_the_report_lists_the_rows_ready_to_paste"]},
+}
+
+NOTHING_TO_DO = "it is a note, and asks for no change"
+OWN_CODE = "it says where to look in the user's own code or data, and names no change"
+HARDWARE = "it sends the user to `doctor` and to another device"
+NOT_APPLIED = {
+    "check_skipped": NOTHING_TO_DO,
+    "data_summary": NOTHING_TO_DO,
+    "device_mismatch": HARDWARE,
+    "no_reward_signal": OWN_CODE,
+    "non_finite_loss": NOTHING_TO_DO,
+    "not_learning": "its one setting is applied as for `diverged`: a new run at a lower rate",
+    "policy_collapsed": "a lower rate, a higher beta and other weights are directions to try, with no certain result",
+    "rehearsal": NOTHING_TO_DO,
+    "rehearsal_failed": OWN_CODE,
+    "replicas_diverged": OWN_CODE,
+    "reward_function_dead": OWN_CODE,
+    "rolled_back": "its remedy is that of the incident before it",
+    "rollout_mismatch": "its setting acts only with vLLM, which needs a GPU",
+    "spike": NOTHING_TO_DO,
+    "stalled": "a test of a higher stall_seconds would be a race against the clock",
+    "step_retried": HARDWARE,
+}
+
+
+def test_each_code_has_a_test_of_its_remedy_or_a_reason():
+    applied = {code for codes in APPLIED.values() for code in codes}
+    assert sorted(DEFAULT_SEVERITY.keys() ^ (applied | NOT_APPLIED.keys())) == []
+    assert applied.isdisjoint(NOT_APPLIED)
+
+
+@pytest.mark.parametrize("file", APPLIED)
+def test_the_named_tests_exist(file):
+    defined = re.findall(r"def (test_\w+)\(", (TESTS / file).read_text())
+    assert [name for names in APPLIED[file].values() for name in names if name not in defined] == []
