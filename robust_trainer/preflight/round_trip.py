@@ -23,10 +23,9 @@ from ..probes.no_trace import no_trace
 from ..upstream import peft, user_code
 from ..upstream.kinds import Trainer
 from ..upstream.torch import sizes
-from ..upstream.torch.tensors import all_weights
 from ..upstream.transformers import language_model, reloading, saving, training_step
 from ..upstream.transformers.seams import Seams
-from ..weights.changed_base import changed_base
+from ..weights.proof import Proof, prove
 from . import comparison, memory
 
 _NAME = "The rehearsal of loading the saved model"
@@ -50,12 +49,10 @@ def findings(context: Context, batch: Any) -> list[Incident]:
             temporary = tempfile.TemporaryDirectory(prefix="robust-trainer-")
         with temporary as name:
             folder = Path(name, "model")
-            live = _move_and_save(trainer, inputs, folder)
+            live, proof = _move_and_save(context, inputs, folder)
             if not trainer.args.should_save:
                 return []
-            with _loaded(trainer, folder) as model:
-                if context.config.mend:
-                    _load_kept_base(trainer, model)
+            with _loaded(trainer, proof) as model:
                 difference = comparison.difference(trainer, live, comparison.snapshot(trainer, inputs, model))
     except (CannotCheck, OSError, MemoryError, torch.OutOfMemoryError) as error:
         return [check_skipped(_NAME, error)]
@@ -87,8 +84,9 @@ def _why_impossible(trainer: Trainer) -> str | None:
     return None
 
 
-def _move_and_save(trainer: Trainer, inputs: dict[str, Any], folder: Path) -> comparison.Snapshot:
-    """Returns what the model was like when it was saved."""
+def _move_and_save(context: Context, inputs: dict[str, Any], folder: Path) -> tuple[comparison.Snapshot, Proof]:
+    """Returns what the model was like when it was saved, and what the guard has added to the save."""
+    trainer = context.trainer
     trained = sizes.trained(trainer)
     at_risk = trained
     if saving.has_own_writer(trainer):  # it may merge an adapter, or cast the model
@@ -98,9 +96,23 @@ def _move_and_save(trainer: Trainer, inputs: dict[str, Any], folder: Path) -> co
         for weight in trained:
             _move(weight)
         try:
-            return comparison.snapshot(trainer, inputs)
+            live = comparison.snapshot(trainer, inputs)
         finally:  # a script's save may wait for this rank, whatever has become of its forward pass
             _save(trainer, folder)
+        return live, _keep_changed_base(context, folder)
+
+
+def _keep_changed_base(context: Context, folder: Path) -> Proof:
+    """Adds a base that was changed under an adapter to the folder, as the guard does after `save_model`."""
+    trainer = context.trainer
+    proof = Proof(folder=folder, is_checkpoint=False)
+    if not (context.config.mend and peft.configs(trainer.model) and trainer.args.should_save):
+        return proof
+    with step_aside_on_error("the saved adapter could not be read"):
+        proof = prove(trainer, proof, {}, context.memory.batches_tracked, mend=True)
+    if proof.changed_base and not proof.keeps_base:
+        raise CannotCheck("the temporary folder did not take the base that was changed under the adapter")
+    return proof
 
 
 def _move(weight: torch.Tensor) -> None:
@@ -121,29 +133,20 @@ def _save(trainer: Trainer, folder: Path) -> None:
 
 
 @contextmanager
-def _loaded(trainer: Trainer, folder: Path) -> Iterator[nn.Module]:
+def _loaded(trainer: Trainer, proof: Proof) -> Iterator[nn.Module]:
     """Gives the loaded model. One that only the script can build is the live one as it was built, with the files."""
     model = language_model.without_wrappers(trainer.model)
     with ExitStack() as undo:
         undo.enter_context(no_trace(trainer.args.device, model=model))
         with step_aside_on_error("the files could not be loaded in the usual way"):
             if saving.saves_itself(model):
-                model = reloading.load(model, folder)
+                model = reloading.load(model, proof.folder, kept_base=proof.kept_in if proof.keeps_base else None)
                 undo.enter_context(no_trace(trainer.args.device, model=model))  # so that it runs as the live one did
             else:
                 undo.enter_context(_copied_values(model.parameters()))
-                trainer.model.load_state_dict(reloading.stored_state(folder), strict=saving.has_own_writer(trainer))
+                state = reloading.stored_state(proof.folder)
+                trainer.model.load_state_dict(state, strict=saving.has_own_writer(trainer))
         yield model
-
-
-def _load_kept_base(trainer: Trainer, loaded: nn.Module) -> None:
-    """Gives the loaded model the changed base that a guarded `save_model` keeps beside an adapter."""
-    live = language_model.without_wrappers(trainer.model)
-    if not peft.configs(live):
-        return
-    frozen = {name: weight for name, weight in all_weights(live).items() if not weight.requires_grad}
-    with step_aside_on_error("the changed base could not be loaded"):
-        loaded.load_state_dict({name: frozen[name] for name in changed_base(live, frozen)}, strict=False)
 
 
 @contextmanager

@@ -13,6 +13,8 @@ import transformers
 import kit
 from kit.faults import lora
 from robust_trainer.preflight import memory
+from robust_trainer.upstream.versions import TRANSFORMERS_5
+from tests.mends.test_changed_base import initialised
 from tests.preflight.test_rehearsal import files, rehearsed
 from tests.stacks.test_qlora import quantized
 
@@ -132,9 +134,15 @@ def test_what_a_save_loses_is_named(name):
     assert found.severity == "warning" and words in found.message
 
 
-def test_a_changed_base_that_the_mend_keeps_is_no_warning():
-    found = kit.make(model=adapted(changed_base(load()))).check(rehearse=True)
-    assert [each.code for each in found if each.is_mended or each.severity != "info"] == ["weights_not_saved"]
+@pytest.mark.parametrize("init", ["pissa_niter_0", "corda", "loftq", True])
+def test_a_changed_base_that_the_mend_keeps_is_no_warning(init):
+    if init == "loftq" and not TRANSFORMERS_5:
+        pytest.skip("that peft needs a GPU")
+    model = adapted(changed_base(load())) if init is True else initialised(init, load())
+    found = rehearsed(kit.make(model=model))
+    assert list(found) == ["weights_not_saved", "rehearsal"] and found["weights_not_saved"].is_mended
+    changed_buffer(model.get_base_model())  # which no save keeps
+    assert rehearsed(kit.make(model=model))["saved_model_differs"].severity == "warning"
 
 
 def test_the_remedies_work():

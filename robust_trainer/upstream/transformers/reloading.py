@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from safetensors.torch import load_file
 from torch import nn
 
@@ -29,16 +29,21 @@ def origin_of_base(model: Any) -> str | None:
     return next(filter(None, named), None) or getattr(config, "name_or_path", None) or None
 
 
-def load(live: Any, folder: Path) -> nn.Module:
-    """The model in `folder`, or its adapter on a base that is loaded afresh. `live` is the one that was saved."""
+def load(live: Any, folder: Path, kept_base: Path | None) -> nn.Module:
+    """The model in `folder`, or its adapter on a base that is loaded afresh. `live` is the one that was saved.
+
+    `kept_base` is the extra file with the weights of a changed base, which is loaded as the guard's note says.
+    """
     with _quietly():
         if not peft.configs(live):
             loaded = _from_pretrained(live, folder, dtype="auto")
         elif (folder / transformers.CONFIG_NAME).exists():  # the script has merged the adapter
             loaded = _from_pretrained(language_model.base_model(live), folder, dtype="auto")
         else:
-            loaded = _with_adapter(live, _fresh_base(live), folder)
+            loaded = _with_adapter(live, _fresh_base(live), folder, skips_init=kept_base is not None)
     _match_dtypes(loaded, live)
+    if kept_base:
+        loaded.load_state_dict(load_file(kept_base), strict=False)
     return loaded.eval()
 
 
@@ -77,14 +82,17 @@ def _embedding_rows(model: Any) -> int | None:
     return getattr(peft.original(language_model.embedding(model)), "num_embeddings", None)
 
 
-def _with_adapter(live: Any, base: Any, folder: Path) -> Any:
+def _with_adapter(live: Any, base: Any, folder: Path, skips_init: bool) -> Any:
     active = live.active_adapters() if callable(live.active_adapters) else live.active_adapters
     if len(active) != 1:
         raise CannotCheck("several adapters are active, and only the script knows how they are loaded")
     path = str(peft.folders(live, folder)[active[0]])
+    config: Any = PeftConfig.from_pretrained(path)
+    if skips_init and peft.rewritten_weights(live):
+        config.init_lora_weights = True
     if isinstance(live, PeftModel):
-        return PeftModel.from_pretrained(base, path, adapter_name=active[0], torch_device="cpu")
-    base.load_adapter(path, adapter_name=active[0])
+        return PeftModel.from_pretrained(base, path, adapter_name=active[0], config=config, torch_device="cpu")
+    base.load_adapter(path, adapter_name=active[0], peft_config=config)
     return base
 
 
