@@ -19,7 +19,15 @@ _WEIGHT_VALUES = 1 << 12
 _MASKED = 1e30  # a logit of this size rules a token out
 _SEED = 0
 # Settings that a save, a load or the trainer sets, and that change no output.
-_BOOKKEEPING = ("architectures", "dtype", "quantization_config", "transformers_version", "use_cache")
+_BOOKKEEPING = (
+    "architectures",
+    "dtype",
+    "quantization_config",
+    "transformers_version",
+    "use_cache",
+    "bos_token_id",
+    "eos_token_id",
+)
 
 
 class Snapshot(NamedTuple):

@@ -178,7 +178,7 @@ def test_a_save_that_raises_is_found():
 @pytest.mark.stackless
 @pytest.mark.parametrize("lacking", ["memory", "disk", "files", "a base"])
 def test_it_says_where_it_cannot_load(lacking, monkeypatch):
-    model = adapted(kit.causal_lm() if lacking == "a base" else changed_base(load()))
+    model = adapted(kit.causal_lm() if lacking == "a base" else changed_buffer(load()))
     if lacking == "memory":
         monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
     if lacking == "disk":

@@ -34,6 +34,7 @@ def load(live: Any, folder: Path, kept_base: Path | None) -> nn.Module:
 
     `kept_base` is the extra file with the weights of a changed base, which is loaded as the guard's note says.
     """
+    loaded: nn.Module
     with _quietly():
         if not peft.configs(live):
             loaded = _from_pretrained(live, folder, dtype="auto")
