@@ -40,9 +40,26 @@ APPLIED = {
         "earlier_attempt": ["test_a_forgotten_resume_keeps_the_earlier_attempt_and_says_so"]
     },
     "checks/data/test_duplicates.py": {"duplicate_data": ["test_workers_that_each_read_the_whole_stream"]},
+    "checks/model/test_remedies.py": {
+        "adapter_misconfigured": [
+            "test_the_suggested_spelling_adapts_just_that_module",
+            "test_untying_keeps_the_head_and_lets_the_adapter_be_merged",
+        ],
+        "nothing_trainable": [
+            "test_an_adapter_that_is_loaded_as_trainable_goes_on_from_where_it_was",
+            "test_an_optimizer_that_is_built_from_the_trainers_model",
+        ],
+        "weights_not_saved": ["test_modules_to_save_trains_the_same_weights_and_saves_them"],
+    },
     "checks/training/test_learning.py": {"evaluation_empty": ["test_an_evaluation_that_measures_nothing"]},
     "checks/training/test_loss_scale.py": {"loss_misscaled": ["test_the_remedy_in_the_message_works"]},
-    "checks/training/test_movement.py": {"nothing_trainable": ["test_a_frozen_adapter_is_an_error_with_its_remedy"]},
+    "checks/training/test_settings.py": {
+        "setting_ineffective": [
+            "test_the_remedy_gives_a_warm_up_that_reaches_the_rate",
+            "test_the_remedy_gives_a_best_model_and_the_same_steps",
+        ]
+    },
+    "mends/test_best_direction.py": {"best_model_wrong": ["test_without_the_mend_it_is_a_warning_whose_remedy_works"]},
     "monitor/test_signals.py": {"interrupted": ["test_ctrl_c_saves_the_step_and_raises"]},
     "preflight/test_round_trip.py": {"saved_model_differs": ["test_the_remedies_work"]},
     "step/test_nan_source.py": {"step_skipped": ["test_the_report_lists_the_rows_ready_to_paste"]},
@@ -51,7 +68,20 @@ APPLIED = {
 NOTHING_TO_DO = "it is a note, and asks for no change"
 OWN_CODE = "it says where to look in the user's own code or data, and names no change"
 HARDWARE = "it sends the user to `doctor` and to another device"
+MISSING = "its remedy could be applied, and no test does so"
 NOT_APPLIED = {
+    "data_truncated": MISSING,
+    "double_bos": MISSING,
+    "eos_not_supervised": MISSING,
+    "labels_shifted": MISSING,
+    "no_supervised_tokens": MISSING,
+    "nothing_to_learn": MISSING,
+    "packing_leak": MISSING,
+    "padding_supervised": MISSING,
+    "stop_token_mismatch": MISSING,
+    "template_drops_content": MISSING,
+    "template_mismatch": MISSING,
+    "tokens_untrainable": MISSING,
     "check_skipped": NOTHING_TO_DO,
     "data_summary": NOTHING_TO_DO,
     "device_mismatch": HARDWARE,

@@ -180,7 +180,8 @@ def test_labels_that_packing_drops():
     ids = table(counting(48))["input_ids"][:]
     data = Dataset.from_dict({"input_ids": ids, "labels": [[-100] * 4 + row[4:] for row in ids]})
     packed = {"packing": True, "max_length": 32}
-    found = [each for each in kit.make("SFTTrainer", data=data, **packed).check() if each.severity != "info"]
+    unmended = kit.make("SFTTrainer", data=data, guard={"mend": False}, **packed)
+    found = [each for each in unmended.check() if each.severity != "info"]
     if not found:
         pytest.skip("this release of trl keeps the labels")
     assert "in completion_mask and set completion_only_loss=True" in found[0].message
