@@ -51,6 +51,17 @@ APPLIED = {
         ],
         "weights_not_saved": ["test_modules_to_save_trains_the_same_weights_and_saves_them"],
     },
+    "checks/model/test_padding.py": {
+        "padding_changes_result": [
+            "test_padding_that_changes_the_result_is_named_with_what_helps",
+            "test_the_pad_token_that_the_message_names_works",
+        ]
+    },
+    "checks/training/test_first_step.py": {
+        "attention_leak": ["test_an_encoder_with_a_causal_head_sees_them_until_it_is_made_a_decoder"],
+        "labels_shifted": ["test_a_decoder_whose_loss_does_not_shift_is_named_and_its_remedy_works"],
+        "loss_mismatch": ["test_a_fused_head_that_leaves_out_a_part_of_the_model_and_its_remedy"],
+    },
     "checks/training/test_learning.py": {"evaluation_empty": ["test_an_evaluation_that_measures_nothing"]},
     "checks/training/test_loss_scale.py": {"loss_misscaled": ["test_the_remedy_in_the_message_works"]},
     "checks/training/test_settings.py": {
@@ -73,7 +84,6 @@ NOT_APPLIED = {
     "data_truncated": MISSING,
     "double_bos": MISSING,
     "eos_not_supervised": MISSING,
-    "labels_shifted": MISSING,
     "no_supervised_tokens": MISSING,
     "nothing_to_learn": MISSING,
     "packing_leak": MISSING,

@@ -82,6 +82,7 @@ def test_a_stream_that_runs_out():
     cured(data=stream(kit.dataset("Trainer", 8)))
 
 
+@pytest.mark.stackless
 def test_a_stretch_of_bad_steps():
     bad = {"cls": poisoned("Trainer", {2, 3}), "max_steps": 6}
     assert "raise max_consecutive_skips" in told("skip_limit", guard={"max_consecutive_skips": 2}, **bad)
@@ -101,12 +102,14 @@ def mean_loss(logits, labels):
     return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
+@pytest.mark.stackless
 def test_fp16_weights_under_adam():
     message = told("non_finite_weights", model=kit.causal_lm().half(), optim="adamw_torch")
     assert "Load the model in float32 or bfloat16" in message
     cured(model=kit.causal_lm().bfloat16(), optim="adamw_torch")
 
 
+@pytest.mark.stackless
 def test_weights_that_broke():
     message = told("non_finite_weights", callbacks=[break_weights_at(5)], max_steps=8, **SAVING)
     checkpoint = re.search(r"Resume from (\S+), the last good", message)[1]
@@ -114,6 +117,7 @@ def test_weights_that_broke():
     assert kit.same(kit.weights(resumed), kit.weights(trained(stock=True, max_steps=8)))
 
 
+@pytest.mark.stackless
 def test_updates_that_are_rounded_away():
     slow = {"learning_rate": 1e-6, "max_steps": 6}
     message = told("weights_unchanged", model=kit.causal_lm().bfloat16(), **slow)
@@ -121,6 +125,7 @@ def test_updates_that_are_rounded_away():
     cured(bf16=True, **slow)
 
 
+@pytest.mark.stackless
 def test_a_rate_of_zero():
     assert "Set learning_rate" in told("weights_unchanged", learning_rate=0.0)
     cured(learning_rate=1e-3)
@@ -141,12 +146,14 @@ def test_adapters_behind_reentrant_checkpointing():
     same_run(cured(**run(use_reentrant=False)), cured(**run(use_reentrant=True, needs_gradient=True)))
 
 
+@pytest.mark.stackless
 def test_more_classes_than_the_head_has():
     data = heads.labelled([row % 5 for row in range(32)])
     message = told("malformed_row", model=heads.bert(), data=data)
     cured(model=heads.bert(**setting("num_labels", message)), data=data)
 
 
+@pytest.mark.stackless
 def test_rows_without_a_class():
     labels = [-1 if row == 7 else row % 2 for row in range(32)]
     data = heads.labelled(labels)
@@ -190,6 +197,7 @@ def test_labels_that_packing_drops():
     assert (next(iter(trainer.get_train_dataloader()))["labels"] != -100).sum() == 4 * 3 * 5
 
 
+@pytest.mark.stackless
 def test_copies_on_both_sides_of_a_split():
     rows = kit.dataset("Trainer", 24).to_list()
     doubled = random.Random(0).sample(rows * 2, 48)
@@ -203,6 +211,7 @@ def test_copies_on_both_sides_of_a_split():
     cured(**split(distinct))
 
 
+@pytest.mark.stackless
 def test_a_batch_that_does_not_fit():
     def run(size):
         passes = iter(range(100))  # the first step fits
@@ -215,6 +224,7 @@ def test_a_batch_that_does_not_fit():
     assert cured(**run(2)).model.refusals == []
 
 
+@pytest.mark.stackless
 def test_a_first_batch_that_does_not_fit():
     crashing = kit.make(model=small_device(kit.causal_lm(), 20))
     with pytest.raises(torch.OutOfMemoryError):
@@ -255,6 +265,7 @@ def test_a_disk_that_is_too_small(monkeypatch):
     assert max(held) == 3
 
 
+@pytest.mark.stackless
 def test_overfitting():
     init = {"eval_dataset": kit.dataset("Trainer", 24, 1)}
     run = {"data": kit.dataset("Trainer", 8), "init": init, "max_steps": 60, "eval_strategy": "steps", "eval_steps": 10}
@@ -301,6 +312,7 @@ def test_a_stream_that_a_resume_loses_its_place_in():
     assert kit.same(kit.weights(resumed), kit.weights(trained(stock=True, **run(True, output_dir="stock"))))
 
 
+@pytest.mark.stackless
 def test_a_checkpoint_of_other_data():
     trained(callbacks=[stop_at(2)], **SAVING)
     other = kit.dataset("Trainer", seed=1)
@@ -308,6 +320,7 @@ def test_a_checkpoint_of_other_data():
     same_run(cured(data=other, output_dir="new"), trained(stock=True, data=other))
 
 
+@pytest.mark.stackless
 def test_a_damaged_checkpoint():
     whole = trained(max_steps=6, **SAVING)
     Path("out/checkpoint-2/model.safetensors").write_bytes(b"")
@@ -325,6 +338,7 @@ def test_a_run_that_had_finished():
     assert max(logged(longer, "learning_rate")[4:]) > 0
 
 
+@pytest.mark.stackless
 def test_an_infinite_reward():
     def run(instead):
         def reward(completions, **_):
