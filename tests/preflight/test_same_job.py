@@ -169,7 +169,8 @@ def preferences(**more):
 @pytest.mark.parametrize(("make", "choices"), [(kit.make, 64), (classifier, 3), (preferences, 2)])
 def test_the_first_loss_stands_beside_chance(make, choices, capsys):
     trainer = make(gradient_accumulation_steps=4)
-    found = rehearsed(trainer)
+    said = kit.said(trainer.check(rehearse=True))
+    found = {each.code: each for each in said if "rehearsal" in each.details.get("check", "rehearsal")}
     assert list(found) == ["rehearsal"], found
     details = found["rehearsal"].details
     assert details["chance_loss"] == math.log(choices)
