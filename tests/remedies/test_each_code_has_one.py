@@ -51,6 +51,17 @@ APPLIED = {
         ],
         "weights_not_saved": ["test_modules_to_save_trains_the_same_weights_and_saves_them"],
     },
+    "checks/model/test_adapters.py": {
+        "tokens_untrainable": ["test_the_remedies_for_frozen_tokens_train_their_rows_and_no_other_layer"]
+    },
+    "checks/model/test_first_loss.py": {
+        "answers_unrelated": ["test_columns_that_were_shuffled_apart"],
+        "labels_mismatch": ["test_labels_that_are_not_the_inputs_and_labels_that_are"],
+        "tokenizer_mismatch": [
+            "test_another_models_tokenizer_is_named_in_the_place_of_untrainable_tokens_and_its_own_mends_it"
+        ],
+        "weights_not_loaded": ["test_weights_that_did_not_load_and_a_checkpoint_that_is_saved_again"],
+    },
     "checks/model/test_padding.py": {
         "padding_changes_result": [
             "test_padding_that_changes_the_result_is_named_with_what_helps",
@@ -64,6 +75,10 @@ APPLIED = {
     },
     "checks/training/test_learning.py": {"evaluation_empty": ["test_an_evaluation_that_measures_nothing"]},
     "checks/training/test_loss_scale.py": {"loss_misscaled": ["test_the_remedy_in_the_message_works"]},
+    "checks/training/test_rl_start.py": {
+        "completions_identical": ["test_check_names_greedy_sampling_and_the_remedy_gives_rewards_that_differ"],
+        "reference_mismatch": ["test_the_base_without_the_trained_adapter_and_the_merge_that_mends_it"],
+    },
     "checks/training/test_settings.py": {
         "setting_ineffective": [
             "test_the_remedy_gives_a_warm_up_that_reaches_the_rate",
@@ -91,7 +106,6 @@ NOT_APPLIED = {
     "stop_token_mismatch": MISSING,
     "template_drops_content": MISSING,
     "template_mismatch": MISSING,
-    "tokens_untrainable": MISSING,
     "check_skipped": NOTHING_TO_DO,
     "data_summary": NOTHING_TO_DO,
     "device_mismatch": HARDWARE,
