@@ -218,6 +218,9 @@ class Check:
     def on_log(self, run: Run, logs: Mapping[str, Any]) -> Findings:
         """Metrics of training or of an evaluation were logged."""
 
+    def on_predictions(self, run: Run, predictions: Any, labels: Any) -> Findings:
+        """An evaluation has gathered these from all ranks, as `compute_metrics` gets them. Do not change them."""
+
     def on_evaluate(self, run: Run, metrics: Mapping[str, Any]) -> Findings:
         """`evaluate` is about to return these, in a run or outside one."""
 

@@ -26,7 +26,8 @@ from .surveys import Survey
 
 EarlyHook = Literal["before_wrapping", "before_training", "on_preview"]
 StepHook = Literal["on_batch", "on_rollout", "on_loss", "on_gradients", "on_step"]
-Hook = Literal[EarlyHook, "on_start", StepHook, "on_log", "on_evaluate", "on_save", "on_model_saved", "on_end"]
+EvaluationHook = Literal["on_predictions", "on_evaluate"]
+Hook = Literal[EarlyHook, "on_start", StepHook, "on_log", EvaluationHook, "on_save", "on_model_saved", "on_end"]
 _STEP_HOOKS = frozenset(get_args(StepHook))
 
 

@@ -81,10 +81,28 @@ def supervised(block: Block) -> Array:
     return flags
 
 
-def count_tokens(block: Block, eos_token_id: int | None = None, limit: int | None = None) -> Counts:
-    """Counts a block that holds the labels and masks that apply, and `seq_lengths` if that does."""
+def _attended(block: Block) -> Array:
+    """Whether each token is other than padding, by the `attention_mask` that the block may hold."""
+    mask = block.per_token("attention_mask")
+    if mask is None:
+        return np.ones(len(block.ids.values), bool)
+    return np.not_equal(mask, 0)
+
+
+def count_tokens(
+    block: Block, eos_token_id: int | None = None, limit: int | None = None, masked_token: int | None = None
+) -> Counts:
+    """Counts a block that holds the labels and masks that apply, and `seq_lengths` if that does.
+
+    `masked_token` is one that the collator takes for padding, and never labels.
+    """
     ids = block.ids
-    in_loss = supervised(block)
+    attended = _attended(block)
+    in_loss = supervised(block.only(block.columns.keys() - {"attention_mask"}))
+    if masked_token is not None:
+        in_loss &= ids.values != masked_token
+        if masked_token != eos_token_id:
+            attended &= ids.values != masked_token
     labelled = int(np.count_nonzero(in_loss))
     first_tokens = ids.offsets[:-1][ids.lengths > 0]
     by_row = span_sums(in_loss, ids.offsets)
@@ -98,9 +116,9 @@ def count_tokens(block: Block, eos_token_id: int | None = None, limit: int | Non
         orphaned = _orphaned_tokens(in_loss, ids.offsets[long_rows], by_row[long_rows], limit)
     return Counts(
         rows=len(ids.lengths),
-        tokens=len(in_loss),
+        tokens=int(np.count_nonzero(attended)),
         supervised_tokens=labelled,
-        eos_tokens=0 if eos_token_id is None else int(np.count_nonzero(ids.values == eos_token_id)),
+        eos_tokens=0 if eos_token_id is None else int(np.count_nonzero((ids.values == eos_token_id) & attended)),
         predicted_tokens=labelled - int(np.count_nonzero(in_loss[first_tokens])),
         supervised_documents=int(np.count_nonzero(by_document)),
         orphaned_tokens=orphaned,
@@ -148,7 +166,7 @@ def count_targets(block: Block, column: str) -> Counts:
         unsupervised_rows=[block.numbered(np.flatnonzero(by_row == 0))],
     )
     if "input_ids" in block.columns:
-        counts.tokens = int(block.ids.lengths.sum())
+        counts.tokens = int(np.count_nonzero(_attended(block)))
     if classes is not None and classes.dtype.kind == "i":
         counts.classes = Counter(classes.tolist())
     return counts

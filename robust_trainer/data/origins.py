@@ -43,6 +43,9 @@ def complete_records(trainer: Trainer, records: list[Preparation], passed: dict[
             if record is not None and unsloth.has_rewritten(trainer):
                 original = record.given if before is None else before
                 _complete_for_unsloth(record, original, unsloth.length_limit(trainer.args))
+                is_formatted = passed.get("formatting_func") and not unsloth.text_column(trainer, original)
+                if record.unseen_cut and not is_formatted:
+                    record.unseen_cut = record.unseen_cut._replace(uncut=original)
         elif record is not None and is_preference(trainer):  # it may have added the reference model's scores
             record.prepared = dataset
         elif record is None and isinstance(before, Dataset) and before is not dataset:

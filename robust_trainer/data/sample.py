@@ -1,19 +1,18 @@
 """Samples of the training set, as tokens and as conversations, for faults that most rows share."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from ..messages.check_skipped import step_aside_on_error
 from ..upstream.kinds import Trainer, is_rl, tokenizer_of
 from ..upstream.transformers import collation, language_model
 from ..upstream.trl import chat
-from .batches import rows_of
+from .batches import rows_of, targets_of
 from .expectations import expectations, is_stored, token_table
 from .table import IGNORED, MASKS, Array
 
@@ -83,10 +82,10 @@ def documents_in(batch: Any, model: Any) -> list[Document]:
     """The documents of a batch. For a seq2seq model, those are its labels."""
     if language_model.is_causal(model):
         return [Document(ids=ids, labels=labels) for row in rows_of(batch) or () for ids, labels in row.documents()]
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if not torch.is_tensor(labels) or labels.ndim != 2 or labels.is_floating_point():
+    labels = targets_of(batch)
+    if labels is None:
         return []
-    return [Document(ids=row, labels=row) for row in labels.cpu().numpy()]
+    return [Document(ids=row, labels=row) for row in labels]
 
 
 def _split(row: dict[str, Array]) -> Iterator[Document]:

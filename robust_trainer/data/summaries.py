@@ -2,15 +2,17 @@
 
 import numpy as np
 
-from ..incidents import Incident, finding
+from ..incidents import TRAINING_SET, Incident, finding
 from ..runtime.text import quoted
 from ..upstream.trl.preferences import Pairing
 from ..upstream.trl.preparing import Preparation
 from ..upstream.unsloth import UnseenCut
 from . import origins
 from .counts import Counts, PairCounts, distinct_rows, length_that_keeps_most
+from .delivered import Delivered
+from .uncut import UncutSample
 
-_TOLERATED_LOSS = 0.05  # of the supervised tokens, or of the rows
+TOLERATED_LOSS = 0.05  # of the supervised tokens, or of the rows
 _TOLERATED_SHORTENED = 0.2  # of the rows; a prompt that has lost its beginning may still make sense
 _TOLERATED_FILLED = 0.25  # if so many rows lose a fifth of their tokens, the set loses about what is tolerated
 _DIGITS = 12  # a share is rounded, so that one of exactly the tolerated size is tolerated
@@ -18,13 +20,24 @@ _WORDS = {"rows": "rows", "tokens": "tokens", "supervised_tokens": "supervised",
 _CLASSES_SHOWN = 10
 
 
-def summary(name: str, record: Preparation, *, before: Counts, after: Counts, is_prepared: bool) -> Incident:
-    """The `data_summary` of a dataset of rows with labels. If TRL has prepared it, it gives both counts."""
+def summary(
+    name: str, record: Preparation, *, before: Counts, after: Counts, is_prepared: bool, knows_labels: bool
+) -> Incident:
+    """The `data_summary` of a dataset of rows with labels. If TRL has prepared it, it gives both counts.
+
+    Unless it `knows_labels`, the collator decides what is supervised, and the rows' own count is left out.
+    """
+    counts_before = before.summary()
+    counts_after = after.summary()
+    if not knows_labels:
+        del counts_before["supervised_tokens"], counts_after["supervised_tokens"]
     if is_prepared:
-        message = f"{name}, before and after preparation: {_changes(before.summary(), after.summary())}."
+        message = f"{name}, before and after preparation: {_changes(counts_before, counts_after)}."
     else:
-        counts = (f"{count:,} {_WORDS[key]}" for key, count in after.summary().items() if count or key == "rows")
+        counts = (f"{count:,} {_WORDS[key]}" for key, count in counts_after.items() if count or key == "rows")
         message = f"{name}: {', '.join(counts)}."
+    if not knows_labels:
+        message += " Only the collator's batches show what is supervised."
     efficiency = None
     if record.strategy and record.max_length and after.rows:
         efficiency = after.tokens / (after.rows * record.max_length)
@@ -37,8 +50,8 @@ def summary(name: str, record: Preparation, *, before: Counts, after: Counts, is
         "data_summary",
         message,
         dataset=name,
-        before=before.summary(),
-        after=after.summary(),
+        before={"supervised_tokens": None} | counts_before,
+        after={"supervised_tokens": None} | counts_after,
         strategy=record.strategy,
         max_length=record.max_length,
         packing_efficiency=efficiency,
@@ -51,6 +64,29 @@ def joined_summaries(summaries: list[Incident]) -> Incident:
     first, *others = summaries
     message = "\n".join(part.message for part in summaries)
     return finding("data_summary", message, **first.details, others=[other.details for other in others])
+
+
+def summary_of_batches(counts: Delivered) -> Incident:
+    """The `data_summary` of the training batches, where only they show what is supervised."""
+    message = (
+        f"the collator has delivered {counts.rows:,} rows with {counts.tokens:,} tokens, not counting padding. "
+        f"{counts.supervised_rows:,} of the rows have {counts.supervised_tokens:,} supervised tokens."
+    )
+    delivered = {name: getattr(counts, name) for name in ("rows", "tokens", "supervised_rows", "supervised_tokens")}
+    return finding("data_summary", message, dataset=TRAINING_SET, delivered=delivered)
+
+
+def unsupervised_in_batches(counts: Delivered) -> Incident:
+    """The `data_truncated` of training batches in which too many rows have no label."""
+    unsupervised = counts.rows - counts.supervised_rows
+    share = unsupervised / counts.rows
+    message = (
+        f"{unsupervised:,} of the {counts.rows:,} rows ({share:.0%}) that the collator has delivered have no "
+        "supervised token: all their labels are -100, so the model learns nothing from them.\n"
+        "If the collator looks for a response template, check that each row holds it as the same tokens, which can "
+        "depend on the text before it. Check also that truncation leaves the answer."
+    )
+    return finding("data_truncated", message, cause="batches", dataset=TRAINING_SET, rows_share_lost=share)
 
 
 def summary_of_pairs(name: str, layout: Pairing, counts: PairCounts, rows_left: int) -> Incident:
@@ -78,7 +114,7 @@ def truncation(name: str, record: Preparation, *, before: Counts, after: Counts)
     elif record.strategy == "bfd_split":
         orphaned = before.orphaned_tokens / supervised
     lost = max(cut, orphaned)
-    if round(lost, _DIGITS) <= _TOLERATED_LOSS and unsupervised <= _TOLERATED_LOSS * rows:
+    if round(lost, _DIGITS) <= TOLERATED_LOSS and unsupervised <= TOLERATED_LOSS * rows:
         return []
 
     enough = length_that_keeps_most(before.lengths)
@@ -126,7 +162,7 @@ def truncation_of_pairs(name: str, record: Preparation | None, layout: Pairing, 
 
     lost = distinct_rows(counts.answer_lost)
     share = 1 - counts.kept / (counts.supervised or 1)
-    if len(lost) > _TOLERATED_LOSS * counts.rows or (counts.supervised and round(share, _DIGITS) > _TOLERATED_LOSS):
+    if len(lost) > TOLERATED_LOSS * counts.rows or (counts.supervised and round(share, _DIGITS) > TOLERATED_LOSS):
         if len(lost):
             lines.append(f"{limit} has dropped, or left without an answer, {len(lost):,} {of_all}.")
         lines.append(f"{limit} takes away {share:.1%} of the answers' tokens in {name}.")
@@ -171,9 +207,38 @@ def unsloth_cut_lines(name: str, cut: UnseenCut) -> list[str]:
     return lines
 
 
+def sampled_truncation(name: str, cut: UnseenCut, sample: UncutSample) -> list[Incident]:
+    """The `data_truncated` of a dataset that Unsloth has cut, if a sample of its rows has lost too much."""
+    share = sample.share_lost()
+    if round(share, _DIGITS) <= TOLERATED_LOSS and cut.dropped <= TOLERATED_LOSS * cut.rows:
+        return []
+    enough = length_that_keeps_most(sample.lengths)
+    lines = [
+        f"max_length={cut.limit} cut off {share:.1%} of the supervised tokens in {sample.lengths.total():,} sampled "
+        f"rows of {name}.",
+        *unsloth_cut_lines(name, cut),
+    ]
+    if enough > cut.limit:
+        lines.append(f"max_length={enough}, with that max_seq_length for the model, would keep 99% of them whole.")
+    elif share:
+        lines.append(f"A few very long rows (up to {max(sample.lengths):,} tokens) hold that much: split them.")
+    else:
+        lines.append("Check the labels and the loss masks.")
+    found = finding(
+        "data_truncated",
+        "\n".join(lines),
+        dataset=name,
+        supervised_share_lost=share,
+        rows_share_lost=cut.dropped / cut.rows,
+        max_length=cut.limit,
+        suggested_max_length=enough,
+    )
+    return [found]
+
+
 def truncation_by_unsloth(name: str, cut: UnseenCut) -> list[Incident]:
     """The `data_truncated` of a dataset whose lost tokens cannot be counted, if too many rows are concerned."""
-    if cut.filled <= _TOLERATED_FILLED * cut.rows and cut.dropped <= _TOLERATED_LOSS * cut.rows:
+    if cut.filled <= _TOLERATED_FILLED * cut.rows and cut.dropped <= TOLERATED_LOSS * cut.rows:
         return []
     remedy = "Raise max_length and the model's max_seq_length until the answers fit, or shorten the rows."
     found = finding(

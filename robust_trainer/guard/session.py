@@ -95,7 +95,10 @@ class Session:
             if training is None:
                 SmoothingShiftMend(self.context, speaks=False).attach(seams)
                 packed_cache.attach(seams, self.context)
-            return evaluation.evaluate(self.context, self._rewards, partial(call, *args, **kwargs), prefix, training)
+            output = evaluation.evaluate(self.context, self._rewards, partial(call, *args, **kwargs), prefix, training)
+        if getattr(output, "predictions", None) is not None:
+            self._checks().call("on_predictions", self.context.steps_done, output.predictions, output.label_ids)
+        return output
 
     def evaluate(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Shows an evaluation's metrics to the checks."""

@@ -96,13 +96,18 @@ def all_labels_masked(*, rows: int, emptied: bool, labels_first_tokens: bool) ->
     )
 
 
-def no_labels_in_first_batches(rows: int) -> Incident:
-    """For first batches without a label. It is a warning, since later ones may have some."""
-    message = (
-        f"the first {rows:,} rows that reached the model have no label to learn from: all are -100.\n"
-        "Check that the prompts leave room under max_length, and that the collator finds the responses."
+def no_labels_in_batches(rows: int, *, is_certain: bool) -> Incident:
+    """For batches without a label. Unless it `is_certain` that the run has none, that is a warning."""
+    found = finding(
+        "no_supervised_tokens",
+        f"none of the {rows:,} rows that have reached the model has a supervised token: all labels are -100.\n"
+        "Check that the prompts leave room under max_length, and that the collator finds the responses.",
+        cause="batches",
+        rows=rows,
     )
-    return finding("no_supervised_tokens", message, severity="warning", cause="batches", rows=rows)
+    if is_certain:
+        return found
+    return found.with_severity("warning")
 
 
 def zero_loss_in_log(step: int) -> Incident:

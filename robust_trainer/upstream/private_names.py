@@ -46,6 +46,7 @@ PRIVATE_NAMES = (
     _in("transformers/trainer.py", "_rotate_checkpoints _sorted_checkpoints", "<5.2"),
     _in("transformers/trainer.py", "_clip_grad_norm _get_grad_norm", ">=5.3"),
     _in("transformers/trainer.py", "_loss_shifts_labels", ">=5.17"),
+    _in("transformers/trainer_seq2seq.py", "_gen_kwargs"),
     _in("transformers/configuration_utils.py", "_attn_implementation _commit_hash"),
     _in(
         "transformers/modeling_utils.py",

@@ -15,12 +15,14 @@ class UnseenCut(NamedTuple):
         rows: How many the user passed.
         filled: How many reached the `limit`.
         dropped: How many were left with nothing to learn, and removed.
+        uncut: The rows as the user passed them; `None` if a `formatting_func` makes their text, or once let go.
     """
 
     limit: int
     rows: int
     filled: int
     dropped: int
+    uncut: Any = None
 
 
 def owns(module: str) -> bool:
@@ -50,6 +52,17 @@ def runs_forward(model: Any) -> bool:
 def length_limit(args: Any) -> int | None:
     """Where rows are cut. Unsloth moves `max_length` to another field where it turns on padding_free."""
     return getattr(args, "max_length", None) or getattr(args, "max_seq_length", None)
+
+
+def text_column(trainer: Any, dataset: Any) -> str | None:
+    """The column of plain text that Unsloth trains on. Unlike TRL, it prefers that to `messages`."""
+    names = set(getattr(dataset, "column_names", None) or ())
+    column = getattr(trainer.args, "dataset_text_field", None)
+    if not has_rewritten(trainer) or column not in names or getattr(trainer.args, "assistant_only_loss", False):
+        return None
+    if "input_ids" in names or {"prompt", "completion"} <= names:
+        return None
+    return str(column)
 
 
 def shards_by_itself() -> bool:

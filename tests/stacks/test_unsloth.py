@@ -117,7 +117,8 @@ def test_a_packing_from_unsloths_cache_is_said_to_be_unproved(monkeypatch):
     ("lengths", "code"),
     [
         ([(4, 4)] * 16, None),
-        ([(4, 4)] * 15 + [(4, 40)], "check_skipped"),
+        ([(4, 4)] * 15 + [(4, 29)], None),
+        ([(4, 4)] * 15 + [(4, 40)], "data_truncated"),
         ([(4, 4)] * 8 + [(4, 40)] * 8, "data_truncated"),
         ([(4, 4)] * 14 + [(40, 4)] * 2, "data_truncated"),
     ],
@@ -125,6 +126,42 @@ def test_a_packing_from_unsloths_cache_is_said_to_be_unproved(monkeypatch):
 def test_truncation(lengths, code, settings):
     found = kit.said(sft(data=pairs(*lengths), max_length=32, **settings).check())
     assert [each.code for each in found] == [code] * bool(code)
+
+
+def a_quarter_is_long(form):
+    texts = [*kit.sentences(12, 0, 7, 7), *kit.sentences(4, 1, 95, 95)]
+    if form == "messages":
+        cells = [[{"role": "user", "content": text[:3]}, {"role": "assistant", "content": text[3:]}] for text in texts]
+    elif form == "input_ids":
+        cells = [[*ids, kit.EOS] for ids in kit.tokenizer()(texts)["input_ids"]]
+    else:
+        cells = texts
+    return Dataset.from_dict({form: cells})
+
+
+@pytest.mark.parametrize("form", ["text", "messages", "input_ids"])
+def test_lost_tokens_are_measured_and_the_advised_length_keeps_them(form):
+    def trainer(max_length):
+        tokenizer = kit.tokenizer()
+        tokenizer.chat_template = "{% for m in messages %}{{ m.content }} {% endfor %}</s>"
+        return sft(data=a_quarter_is_long(form), max_length=max_length, init={"processing_class": tokenizer})
+
+    (found,) = kit.said(trainer(32).check())
+    assert found.details["supervised_share_lost"] == pytest.approx(4 * 64 / (4 * 96 + 12 * 8))
+    mended = trainer(found.details["suggested_max_length"])
+    assert kit.said(mended.check()) == [] and max(map(len, mended.train_dataset["input_ids"])) == 96
+
+
+def test_a_formatting_func_is_not_called_again_and_the_run_says_what_is_unknown():
+    calls = []
+
+    def formatting_func(rows):
+        calls.append(rows)
+        return rows["words"] if isinstance(rows["words"], list) else [rows["words"]]
+
+    trainer = sft(data=a_quarter_is_long("words"), max_length=32, init={"formatting_func": formatting_func})
+    calls.clear()
+    assert [each.code for each in kit.said(trainer.check())] == ["check_skipped"] and calls == []
 
 
 @pytest.mark.parametrize(("length", "codes"), [(8, []), (9, ["data_truncated"])])

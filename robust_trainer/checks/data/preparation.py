@@ -9,6 +9,7 @@ from datasets import Dataset
 
 from ...data import origins, packing, summaries
 from ...data.counts import Counts, count_targets, count_tokens, total
+from ...data.delivered import rows_show_labels
 from ...data.expectations import (
     Expectations,
     as_info_if_unused,
@@ -20,11 +21,12 @@ from ...data.expectations import (
     preparations_of,
 )
 from ...data.table import Table
+from ...data.uncut import uncut_sample
 from ...incidents import TRAINING_SET, Incident, defaults
 from ...messages.check_skipped import check_skipped
 from ...upstream import datasets
 from ...upstream.kinds import is_sft
-from ...upstream.transformers import collation
+from ...upstream.transformers import collation, masking
 from ...upstream.trl.preparing import Preparation
 from ..base import Check, Run
 from ..surveys import BlockReader, Survey
@@ -58,8 +60,13 @@ class Summary(Check):
         eos = getattr(run.tokenizer, "eos_token_id", None)
         expected = expectations(trainer)
         records = {name: record.cut_later(expected.cut) for name, record in records.items()}
+        collator = (
+            type(trainer.data_collator).__name__,
+            masking.masked_token(trainer.data_collator),
+            masking.draws_labels(trainer.data_collator),
+        )
         identity = [
-            datasets.identity(record.prepared, masks, eos, expected.cut, is_used(trainer, name))
+            datasets.identity(record.prepared, masks, eos, expected.cut, is_used(trainer, name), collator)
             for name, record in records.items()
         ]
         return Survey(
@@ -79,7 +86,15 @@ class Summary(Check):
             record.require_sources()
             after = next(totals)
             before = after if record.source is None else next(totals)
-            parts.append(summaries.summary(name, record, before=before, after=after, is_prepared=is_sft(run.trainer)))
+            knows_labels = rows_show_labels(run.trainer, expected, record.prepared) or expected.target in (
+                None,
+                "class",
+            )
+            parts.append(
+                summaries.summary(
+                    name, record, before=before, after=after, is_prepared=is_sft(run.trainer), knows_labels=knows_labels
+                )
+            )
             if reason := _why_loss_is_unknown(record):
                 found.append(check_skipped(f"{self.name} of {name}", reason))
             if name == TRAINING_SET and expected.causal and not after.predicted_tokens:
@@ -136,11 +151,15 @@ def _readers(
     table = Table(record.prepared)
     column = _label_column(table)
     labels_are_tokens = "input_ids" in table.types and (expected.causal or is_sft(run.trainer))
+    known = expected.collation
+    padding = ["attention_mask"] if known is None or "attention_mask" in known.reads else []
     if column and not labels_are_tokens:
-        yield BlockReader(record.prepared, [column], partial(count_targets, column=column), cells=[column])
+        yield BlockReader(record.prepared, [column, *padding], partial(count_targets, column=column), cells=[column])
         return
-    columns = ("labels", *masks)
-    read = partial(count_tokens, eos_token_id=eos_token_id)
+    labels = ["labels"] if known is None or "labels" in known.reads else []
+    columns = (*labels, *masks, *padding)
+    masked_token = masking.masked_token(run.trainer.data_collator) if known else None
+    read = partial(count_tokens, eos_token_id=eos_token_id, masked_token=masked_token)
     as_trained = (*columns, "seq_lengths") if record.strategy == "bfd" else columns
     yield BlockReader(record.prepared, as_trained, lambda block: read(block.cut(expected.cut)))
     if record.source is not None:
@@ -148,7 +167,7 @@ def _readers(
 
 
 class UnslothTruncation(Check):
-    """Judges truncation under Unsloth, which cuts each row as it tokenizes it, so that lost tokens go uncounted."""
+    """Judges truncation under Unsloth, which cuts each row as it tokenizes it, by tokenizing a sample again."""
 
     name = "The count of truncated tokens"
     codes = defaults("data_truncated")
@@ -158,8 +177,13 @@ class UnslothTruncation(Check):
             cut = record.unseen_cut
             if cut is None or not (cut.filled or cut.dropped):
                 continue
-            if found := summaries.truncation_by_unsloth(name, cut):
+            if sample := uncut_sample(run.trainer, cut):
+                yield from as_info_if_unused(run.trainer, name, summaries.sampled_truncation(name, cut, sample))
+            elif found := summaries.truncation_by_unsloth(name, cut):
                 yield from as_info_if_unused(run.trainer, name, found)
             else:
-                lines = ["Unsloth cuts the rows as it tokenizes them.", *summaries.unsloth_cut_lines(name, cut)]
+                lines = [
+                    "Unsloth cuts the rows as it tokenizes them, and their texts cannot be read again.",
+                    *summaries.unsloth_cut_lines(name, cut),
+                ]
                 yield check_skipped(f"{self.name} of {name}", " ".join(lines).removesuffix("."))

@@ -116,7 +116,8 @@ def _foreign_markers(run: Run, texts: list[str], said: str, form: _Form) -> Iter
         f"the training text has markers that are no tokens of this tokenizer: {listed([*map(repr, markers)])}. "
         f"The first is read as {' '.join(map(repr, pieces))}, which cannot begin or end a turn as one token does.\n"
         "If the format belongs to another model, use this model's own template. Or add the markers with "
-        "tokenizer.add_special_tokens, resize the embeddings and train them.",
+        "tokenizer.add_special_tokens, resize the embeddings, train them, and set tokenizer.eos_token to the one that "
+        "ends a reply.",
         cause="markers",
         markers=markers,
     )

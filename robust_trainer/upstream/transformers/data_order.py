@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from accelerate.data_loader import SeedableRandomSampler
-from torch.utils.data import SequentialSampler
+from torch.utils.data import RandomSampler, SequentialSampler
 from transformers import EarlyStoppingCallback
 from transformers.trainer_utils import has_length
 
@@ -155,6 +155,13 @@ def _next_evaluation(trainer: Trainer, steps: range) -> float:
 
 def _rounded_up(step: float, every: int) -> int:
     return math.ceil(step / every) * every
+
+
+def is_shuffled(trainer: Trainer) -> bool:
+    """Whether the loop under way draws its rows at random, so that any few batches are a fair sample."""
+    if getattr(trainer.callback_handler.train_dataloader, "batch_sampler", None) is None:
+        return False
+    return type(_training_sampler(trainer, before_train=False)) in (RandomSampler, SeedableRandomSampler)
 
 
 def _training_sampler(trainer: Trainer, before_train: bool) -> Any:

@@ -2,15 +2,17 @@
 
 import copy
 import json
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset
 
-from .. import user_code
-from ..kinds import Trainer, is_rl
+from .. import unsloth, user_code
+from ..kinds import Trainer, is_reward_model, is_rl, is_sft
 from ..transformers.seams import Kwargs
+from ..versions import at_least
 from .preferences import ANSWERS, PROMPTS
 
 Message = dict[str, Any]
@@ -80,6 +82,20 @@ def _messages(row: Row, column: str) -> list[Message]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         return []
     return [{_SHAREGPT.get(key, key): value for key, value in turn.items() if value is not None} for turn in turns]
+
+
+def drops_nulls(trainer: Trainer) -> bool:
+    """Whether TRL takes every `None` out of a row before it applies the template, as some old trainers do."""
+    if unsloth.has_rewritten(trainer):
+        return False
+    preparers = (cls for cls in type(trainer).__mro__ if "_prepare_dataset" in vars(cls))
+    modules = (cls.__module__ for cls in preparers if cls.__module__.startswith("trl."))
+    return any("remove_none_values" in vars(sys.modules[module]) for module in modules)
+
+
+def reads_tools_column(trainer: Trainer) -> bool:
+    """Whether the template gets each row's `tools`. Other trainers take the tools as an argument."""
+    return is_sft(trainer) or is_reward_model(trainer) or (not is_rl(trainer) and at_least("trl", "1.0"))
 
 
 def has_template(trainer: Trainer) -> bool:

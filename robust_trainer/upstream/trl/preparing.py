@@ -67,6 +67,8 @@ class Preparation:
     def release(self) -> None:
         """Lets go of the rows that stock would have freed."""
         self.given = self.source = self.packed = None
+        if self.unseen_cut:
+            self.unseen_cut = self.unseen_cut._replace(uncut=None)
         self.released = True
 
     def cut_later(self, cut: Cut | None) -> "Preparation":

@@ -125,36 +125,11 @@ def test_a_run_of_one_step_gets_its_verdict():
     assert verdict(texts(start=(BOS, BOS)), collator(), max_steps=1) == ["double_bos"]
 
 
-def test_a_collator_that_masks_everything_warns():
-    collate = collator(lambda batch: torch.full_like(batch["labels"], -100))
-    trainer = kit.make(data=Dataset.from_dict({"input_ids": texts()}), init={"data_collator": collate})
-    trainer.train()
-    assert [each.severity for each in kit.incidents(trainer, "no_supervised_tokens")] == ["warning"]
-
-
 def test_a_token_from_a_custom_collator_is_named_before_it_crashes_the_step():
     trainer = kit.make(data=Dataset.from_dict({"input_ids": texts(end=(64,))}), init={"data_collator": collator()})
     with pytest.raises(IndexError):
         trainer.train()
     assert "input_ids holds 64" in kit.incidents(trainer, "malformed_row")[0].message
-
-
-def test_later_batches_are_not_touched():
-    class Untouchable(dict):
-        def get(self, *_):
-            pytest.fail("the batch was read")
-
-    class Handing(kit.trainer_class("Trainer")):
-        def get_batch_samples(self, *args):
-            batches, num_items = super().get_batch_samples(*args)
-            return list(map(Untouchable, batches)) if self.state.global_step >= 4 else batches, num_items
-
-        def _prepare_inputs(self, inputs):
-            return dict(inputs)
-
-    trainer = kit.make(cls=Handing, max_steps=6)
-    trainer.train()
-    assert (trainer.state.global_step, kit.alarms(trainer)) == (6, [])
 
 
 def test_render_batch_marks_what_is_supervised():
