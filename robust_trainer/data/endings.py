@@ -15,6 +15,7 @@ class Endings:
     """The endings seen so far.
 
     Attributes:
+        max_length: The length at which documents are cut, if known.
         documents: How many have a label.
         learnt: How many of those teach a stop token, or end with a marker of their format.
         masked: How many end with a stop token that has no label.
@@ -22,6 +23,7 @@ class Endings:
     """
 
     tokens: SpecialTokens
+    max_length: int | None
     documents: int = 0
     learnt: int = 0
     masked: int = 0
@@ -51,12 +53,14 @@ class Endings:
             self.masked += 1
         elif len(labelled) == 1:  # a class, written as a token
             return
-        elif is_target or labelled[0] >= _SHORTEST_PROMPT or len(ends) > 1:
+        elif is_target or len(ends) > 1:
             self._whole_without_stop += 1
+        elif labelled[0] >= _SHORTEST_PROMPT:  # an answer, and so no chunk
+            self._whole_without_stop += len(ids) != self.max_length
         else:
             self._lengths_without_stop.append(len(ids))
 
-    def absent(self, max_length: int | None) -> int:
+    def absent(self) -> int:
         """How many lack a stop token. A text as long as the longest may be a chunk, which rightly has no end."""
-        limit = min(self._longest, max_length or self._longest)
+        limit = min(self._longest, self.max_length or self._longest)
         return self._whole_without_stop + sum(length < limit for length in self._lengths_without_stop)

@@ -37,7 +37,7 @@ class AnswerEndings(BatchCheck):
         if self._expected.target not in ("next token", "sequence"):
             return False
         self._tokens = special_tokens(run.tokenizer, run.model)
-        self._endings = Endings(self._tokens)
+        self._endings = Endings(tokens=self._tokens, max_length=unsloth.length_limit(run.args))
         return True
 
     def before_training(self, run: Run) -> Findings:
@@ -100,7 +100,7 @@ class AnswerEndings(BatchCheck):
         absent = 0
         stop = self._stop_token(run)
         if stop is not None:
-            absent = endings.absent(getattr(run.args, "max_length", None))
+            absent = endings.absent()
         if endings.learnt or 2 * (masked + absent) <= endings.documents:
             return
         if not masked and absent < _FEWEST_WITHOUT_END:
@@ -110,7 +110,10 @@ class AnswerEndings(BatchCheck):
         if masked:
             remedy = self._remedy_for_mask(run)
         else:
-            remedy = f"The answers do not end with {self._tokens.name(stop)}: append it to each.{self._pad_remedy(run)}"
+            remedy = (
+                f"The answers do not end with {self._tokens.name(stop)}: append it to each, and leave room for it "
+                f"where you truncate.{self._pad_remedy(run)}"
+            )
         yield run.finding(
             "eos_not_supervised",
             f"none of the first {endings.documents} documents has a label for the end-of-sequence token, so the model "

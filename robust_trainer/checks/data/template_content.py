@@ -108,7 +108,7 @@ def _turns(run: Run, rendered: Rendered) -> Iterator[_Turn]:
     """Measures what is left of each turn in the rendered text."""
     kept = _letters(rendered.text)
     for number, message in enumerate(rendered.messages, 1):
-        text = text_of(message)
+        text = _tagged_text(message)
         is_earlier_answer = message["role"] == "assistant" and number < len(rendered.messages)
         if is_earlier_answer and (reasoning := _REASONING.match(text)):
             text = text[reasoning.end() :]  # as it is at inference
@@ -128,6 +128,12 @@ def _turns(run: Run, rendered: Rendered) -> Iterator[_Turn]:
             lost=lost,
             example=missing[0].passage.strip() if missing else "",
         )
+
+
+def _tagged_text(message: chat.Message) -> str:
+    """What a message says, with a tag before each tool's name, since a template writes words of its own there."""
+    calls = [text_of({"tool_calls": [call]}) for call in message.get("tool_calls", ())]
+    return "<call>".join([text_of(message | {"tool_calls": ()}), *calls])
 
 
 def _pieces(text: str) -> list[_Piece]:

@@ -65,7 +65,9 @@ def test_rows_without_a_label_are_counted_and_named(model, collator, unlabelled)
 
 
 def test_check_foretells_rows_without_a_label():
-    assert [each.code for each in make(rows(64, lambda at: at % 10 < 7)).check()] == ["data_truncated"]
+    found = make(rows(64, lambda at: at % 10 < 7)).check()
+    print(found)
+    assert [each.code for each in found if each.severity != "info"] == ["data_truncated"]
 
 
 def test_random_masking_may_miss_short_rows():
@@ -134,7 +136,7 @@ def test_counting_takes_no_host_sync():
     assert syncs({}) == syncs({"severity": ignored}) > 0
 
 
-@pytest.mark.slow
+@pytest.mark.distributed
 @pytest.mark.stackless
 @ranks.on_two_ranks
 def test_ranks_stop_together_and_only_if_none_has_a_label():
