@@ -12,6 +12,7 @@ from .documents import Pieces, fingerprints, marked_pieces
 from .table import IGNORED, Array, Block, Column, span_sums
 
 _MOST_ROWS = 0.99  # messages give this as 99%
+_ADDED_BY_OLD_KTO = 2  # a start and an end token, for which it keeps room under max_length
 _IDS = {"input_ids": np.dtype(np.int64)}
 _T = TypeVar("_T")
 
@@ -210,6 +211,7 @@ def count_pairs(block: Block, pairing: Pairing) -> PairCounts:
     if pairing.kept:
         labels = block.columns[pairing.kept]
         kept = np.minimum(whole, span_sums(labels.values != IGNORED, labels.offsets))
+        needed = needed + _ADDED_BY_OLD_KTO
     elif pairing.drops:
         kept = np.where(needed <= limit, whole, 0)
     elif pairing.keeps_end:

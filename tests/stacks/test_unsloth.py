@@ -143,7 +143,9 @@ def a_quarter_is_long(form):
 def test_lost_tokens_are_measured_and_the_advised_length_keeps_them(form):
     def trainer(max_length):
         tokenizer = kit.tokenizer()
-        tokenizer.chat_template = "{% for m in messages %}{{ m.content }} {% endfor %}</s>"
+        tokenizer.chat_template = (
+            "{% for m in messages %}{{ m.content }} {{ '</s>' if m.role == 'assistant' }}{% endfor %}"
+        )
         return sft(data=a_quarter_is_long(form), max_length=max_length, init={"processing_class": tokenizer})
 
     (found,) = kit.said(trainer(32).check())

@@ -9,7 +9,7 @@ def masked_token(collator: Any) -> int | None:
     """The token that this collator takes for padding wherever it stands, and so never labels."""
     if not isinstance(collator, DataCollatorForLanguageModeling) or collator.mlm:
         return None
-    token: int | None = collator.tokenizer.pad_token_id
+    token: int | None = getattr(getattr(collator, "tokenizer", None), "pad_token_id", None)
     return token
 
 

@@ -66,7 +66,6 @@ def test_rows_without_a_label_are_counted_and_named(model, collator, unlabelled)
 
 def test_check_foretells_rows_without_a_label():
     found = make(rows(64, lambda at: at % 10 < 7)).check()
-    print(found)
     assert [each.code for each in found if each.severity != "info"] == ["data_truncated"]
 
 

@@ -51,7 +51,7 @@ def test_preferences_that_max_length_spoils_are_named(kind):
     (found,) = warnings(preferring(kind, data, max_length=16), "data_truncated")
     is_traced = kind != "KTOTrainer" or at_least("trl", "1.0")  # the oldest KTO makes its rows out of sight
     assert found.details["dataset_rows"] == (sorted(long) if is_traced else None)
-    assert quiet(preferring(kind, data, max_length=found.details["suggested_max_length"] + 2))
+    assert quiet(preferring(kind, data, max_length=found.details["suggested_max_length"]))
 
 
 @pytest.mark.parametrize("kind", ["DPOTrainer", "RewardTrainer"])

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
+from tokenizers.processors import TemplateProcessing
 
 import kit
 from kit import EOS
@@ -93,7 +94,8 @@ def test_padding_that_is_masked_by_position_keeps_the_end_token():
 
 
 def test_a_second_start_token():
-    tokens = words(add_bos_token=True)
+    tokens = words()
+    tokens.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", kit.BOS)])
     sentences = [f"<s> {text} </s>" for text in kit.sentences(16)]
     assert "add_special_tokens=False" in the_one(of_ids(tokens(sentences).input_ids, collator(), tokens), "double_bos")
     assert loud(of_ids(tokens(sentences, add_special_tokens=False).input_ids, collator(), tokens)) == []
