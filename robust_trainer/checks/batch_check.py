@@ -1,5 +1,6 @@
 """A base class for checks that read the first training batches, and then stand down."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ..probes.batches import preview_batches
@@ -31,14 +32,14 @@ class BatchCheck(Check):
         self.follows_steps = collation.collates_labels(run.trainer) and self.begin(run)
         return None
 
-    def on_preview(self, run: Run) -> Findings:
+    def on_preview(self, run: Run) -> Iterable[Any]:
         if not self.follows_steps:
             return
         for batch in run.once(_stand_ins):
-            yield from self.on_batch(run, batch) or ()
+            yield from self.on_batch(run, batch)
         yield from self.on_end(run) or ()
 
-    def on_batch(self, run: Run, batch: Any) -> Findings:
+    def on_batch(self, run: Run, batch: Any) -> Iterable[Any]:
         self._batches += 1
         yield from self.read(run, batch) or ()
         if self._batches >= BATCHES:

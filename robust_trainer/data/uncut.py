@@ -63,7 +63,7 @@ def uncut_sample(trainer: Trainer, cut: unsloth.UnseenCut) -> UncutSample | None
 
 def _stored_flags(row: chat.Row) -> Array:
     """Whether each token of a tokenized row is supervised."""
-    flags: Array = np.not_equal(row.get("labels", row["input_ids"]), IGNORED)
+    flags: Array = np.asarray(row.get("labels", row["input_ids"])) != IGNORED
     for name in row.keys() & MASKS:
         flags &= np.not_equal(row[name], 0)
     return flags

@@ -15,7 +15,7 @@ from ...incidents import Incident, defaults
 from ...upstream import unsloth
 from ...upstream.transformers import language_model, masking, pretrained
 from ...upstream.trl import chat
-from ..base import Findings, Run
+from ..base import Run
 from ..batch_check import BatchCheck
 
 _FEWEST_WITHOUT_END = 3  # documents
@@ -40,7 +40,7 @@ class AnswerEndings(BatchCheck):
         self._endings = Endings(tokens=self._tokens, max_length=unsloth.length_limit(run.args))
         return True
 
-    def before_training(self, run: Run) -> Findings:
+    def before_training(self, run: Run) -> Iterator[Incident]:
         super().before_training(run)
         if not self.follows_steps or not self._trains_on_template(run):
             return

@@ -1,6 +1,6 @@
 """Looks in the first training batches for labels on padding, and for tokens or labels that the model lacks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ...data.table import IGNORED, Array
 from ...incidents import Incident, defaults
 from ...messages.check_skipped import check_skipped
 from ...upstream.transformers import collation
-from ..base import Findings, Run
+from ..base import Run
 from ..batch_check import BatchCheck
 
 
@@ -34,7 +34,7 @@ class FirstBatches(BatchCheck):
         self._checks_range = expected.collation is None or not rows_are_validated
         return expected.causal or (expected.upstream_loss and expected.target is not None)
 
-    def on_preview(self, run: Run) -> Findings:
+    def on_preview(self, run: Run) -> Iterable[Any]:
         later = "they are checked when training starts"
         if self.follows_steps and self._expected.causal and run.trainer.train_dataset is not None:
             if is_stream(run.trainer.train_dataset):
