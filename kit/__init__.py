@@ -138,5 +138,5 @@ def alarms(trainer):
 
 
 def said(source):
-    """A trainer's incidents, or those of a list, without the summary of the data that a healthy run has too."""
-    return [incident for incident in getattr(source, "incidents", source) if incident.code != "data_summary"]
+    """A trainer's incidents, or those of a list, without the notes that a healthy run has too."""
+    return [each for each in getattr(source, "incidents", source) if each.code not in ("data_summary", "scores")]

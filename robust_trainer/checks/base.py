@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
 
 from ..config import GuardConfig
-from ..curves.log import Log, rows_by_step
+from ..curves.log import Log, log_of
 from ..curves.rollouts import Rollout
 from ..incidents import KNOWN_CODES, SEVERITIES, Code, Incident, Severity
 from ..upstream import engines
@@ -135,9 +135,7 @@ class Run:
 
     def log(self) -> Log:
         """The metrics that have been logged. This reads all of `log_history`."""
-        state = self.trainer.state
-        rows = rows_by_step(state.log_history, 1, state.global_step)
-        return Log(rows, global_step=state.global_step, max_steps=state.max_steps)
+        return log_of(self.trainer.state)
 
     def once(self, read: Callable[[Trainer], _T]) -> _T:
         """What `read` makes of the trainer, shared by the checks that ask in one hook before training."""

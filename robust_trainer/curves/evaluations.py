@@ -11,7 +11,7 @@ from ..messages import loss as loss_messages
 from ..messages import training as messages
 from .curve import curve_of
 from .log import Facts, Log, Series
-from .metrics import direction, evaluation_losses, evaluation_measures, task_metrics
+from .metrics import direction, evaluation_losses, evaluation_measures, is_perfect, task_metrics
 from .noise import Noise, chance_bound
 
 _FEWEST_EVALUATIONS = 3
@@ -36,6 +36,10 @@ _MOST_COMPARED = 64  # evaluations
 _EVALUATIONS_FOR_ANY_FALL = 5
 _CLEAR_FALL = 0.05  # of the first value
 _AGREEMENT = 0.9  # of all pairs of evaluations
+
+# A tie in the metric for the best model. The later loss must be lower by both.
+_TIE_SHARE = 0.1
+_TIE_GAP = 0.1
 
 
 def overfitting(log: Log, facts: Facts) -> Iterator[Incident]:
@@ -160,8 +164,7 @@ def _loss_ratios(log: Log, evaluations: Series) -> list[float]:
 def against_the_loss(log: Log, metric: str, greater_is_better: bool) -> Iterator[Incident]:
     """Finds a metric of unknown meaning that has got steadily worse, as declared, while the evaluation loss fell."""
     sign = 1 if greater_is_better else -1
-    of_same_set = [key for key in evaluation_losses(log) if metric.startswith(key.removesuffix("loss"))]
-    loss_key = max(of_same_set, key=len, default="")
+    loss_key = _loss_beside(log, metric)
     loss_at = dict(log.finite_series(loss_key))
     metric_at = dict(log.finite_series(metric))
     steps = [step for step in loss_at if step in metric_at][:_MOST_COMPARED]
@@ -172,6 +175,12 @@ def against_the_loss(log: Log, metric: str, greater_is_better: bool) -> Iterator
     if _fall_together(losses, scores):
         evidence = f"it went steadily from {sign * scores[0]:.4g} to {sign * scores[-1]:.4g} while {loss_key} fell"
         yield messages.best_metric_backwards(metric, greater_is_better, evidence)
+
+
+def _loss_beside(log: Log, metric: str) -> str:
+    """The key of the loss on the same evaluation set as `metric`; empty if there is none."""
+    of_same_set = [key for key in evaluation_losses(log) if metric.startswith(key.removesuffix("loss"))]
+    return max(of_same_set, key=len, default="")
 
 
 def _fall_together(losses: list[float], scores: list[float]) -> bool:
@@ -196,14 +205,37 @@ def _relative_fall(values: list[float]) -> float:
     return 0.0
 
 
+def tied_best(log: Log, metric: str) -> Iterator[Incident]:
+    """Finds a best checkpoint that only ties in `metric` with a later evaluation, whose loss is clearly lower.
+
+    Upstream keeps the first of equals. That costs nothing where the metric is perfect.
+    """
+    loss_key = _loss_beside(log, metric)
+    loss_at = dict(log.finite_series(loss_key))
+    metric_at = dict(log.finite_series(metric))
+    kept = log.shipped_step
+    if log.is_rl() or kept not in loss_at or kept not in metric_at or is_perfect(metric, metric_at[kept]):
+        return
+    tied = [step for step in loss_at if step >= kept and metric_at.get(step) == metric_at[kept]]
+    better = min(tied, key=loss_at.__getitem__)
+    if loss_at[kept] - loss_at[better] > max(_TIE_SHARE * abs(loss_at[kept]), _TIE_GAP):
+        yield messages.best_metric_tied(
+            metric, metric_at[kept], loss_key, kept=(kept, loss_at[kept]), better=(better, loss_at[better])
+        )
+
+
 def wrong_best(log: Log) -> Iterator[Incident]:
-    """Finds a `best_metric` that is its metric's worst value. A file does not name the metric, but has its values."""
+    """Finds a `best_metric` that is a tie, or its metric's worst value. A file has the values, but not the name."""
     if log.best_metric is None:
         return
     values = {key: [value for _, value in log.finite_series(key)] for key in evaluation_measures(log)}
     candidates = [key for key in values if log.best_metric in values[key]]
     if candidates and all(_is_worst(log.best_metric, key, values[key]) for key in candidates):
         yield messages.best_metric_backwards(candidates[0], greater_is_better=direction(candidates[0]) < 0)
+        return
+    ties = [next(tied_best(log, key), None) for key in candidates]
+    if all(ties):
+        yield from filter(None, ties[:1])
 
 
 def _is_worst(value: float, metric: str, values: list[float]) -> bool:

@@ -27,6 +27,7 @@ _SYNONYMS = {
 _KNOWN_METRICS = re.compile(
     r"loss|grad_norm|learning_rate|train_loss|skipped_steps|(.*_)?frac_non_finite_(loss|grad|reward)|eval_.*"
     r"|reward|reward_std|frac_reward_zero_std|kl|entropy|rewards/.*|logps/chosen|sampling/.*/mean"
+    r"|accuracy|margin|mean_token_accuracy"
     r"|completions/(clipped_ratio|max_length|mean_length)"
 )
 
@@ -63,6 +64,16 @@ class Log:
     def last_step(self) -> int:
         """The furthest step that the run is known to have reached."""
         return max(self.global_step or 0, next(reversed(self.rows), 0))
+
+    @property
+    def shipped_step(self) -> int:
+        """The step of the model that the run ships: that of its best checkpoint if it keeps one, and else the last."""
+        named = re.search(r"checkpoint-(\d{1,18})[/\\]?$", self.best_checkpoint or "")
+        return min(int(named[1]), self.last_step) if named else self.last_step
+
+    def up_to(self, last: int) -> Log:
+        """The log as it was at this step."""
+        return replace(self, rows={step: row for step, row in self.rows.items() if step <= last}, global_step=last)
 
     def is_rl(self) -> bool:
         """Whether the run learns from rewards, as GRPO and RLOO do."""
@@ -123,6 +134,17 @@ class Facts(NamedTuple):
     def has_blown_up(self) -> bool:
         """Whether a divergence or non-finite weights have been reported, which explains any loss that rose."""
         return "diverged" in self.warned_of or "non_finite_weights" in self.warned_of
+
+
+def log_of(state: Any) -> Log:
+    """The log in a live trainer's `state`. This reads all of `log_history`."""
+    return Log(
+        rows=rows_by_step(state.log_history, 1, state.global_step),
+        global_step=state.global_step,
+        max_steps=state.max_steps,
+        best_metric=number(state.best_metric),
+        best_checkpoint=str(state.best_model_checkpoint) if state.best_model_checkpoint else None,
+    )
 
 
 def rows_by_step(history: list[Any], logging_steps: int, global_step: int | None) -> dict[int, Row]:

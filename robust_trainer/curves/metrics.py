@@ -20,7 +20,7 @@ _MAY_BE_WANTED = re.compile(
 )
 _ORDER_OF_ONE = re.compile(r"(top|at|rouge|bleu|pass)[^a-z]*1")  # unlike the 1 of "1 - accuracy"
 _BOOKKEEPING = re.compile(r".*_(runtime|per_second|time|num_tokens|frac_non_finite_\w+)")
-_NO_TASK_METRIC = re.compile(r"loss|perplexity|ppl|nll|rewards/(?!acc)")
+_NO_TASK_METRIC = re.compile(r"loss|perplexity|ppl|nll|rewards/(?!acc)|(min|max|mean)_reward")  # a reward model's scale
 _PENALTY = re.compile(r"penal|punish")
 _FORM = re.compile(r"format|length|(^|_)len($|_)|brev|concis|cosine|repet|(^|_)tags?($|_)|xml|style|structure")
 
@@ -47,6 +47,13 @@ def is_error(metric: str) -> bool:
         return False
     telling = [word for word in words if not _AFTER_ERROR.fullmatch(word)]
     return bool(_ERROR.fullmatch(telling[-1]))
+
+
+def is_perfect(metric: str, value: float) -> bool:
+    """Whether the name says that no value can be better."""
+    if direction(metric) > 0:
+        return value in (1, 100)
+    return direction(metric) < 0 and value == 0
 
 
 def is_measure(key: str) -> bool:

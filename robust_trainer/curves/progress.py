@@ -1,5 +1,7 @@
-"""What a run achieved: each measure from start to end, and whether any of them shows that it learned."""
+"""What a run achieved: each measure from its start to the model that is shipped, and whether it improved."""
 
+from itertools import pairwise
+from math import hypot, sqrt
 from typing import NamedTuple
 
 from .curve import Curve, curve_of, nonzero_losses
@@ -9,11 +11,17 @@ from .rewards import reward_functions
 
 _OPENING = 0.05  # of the steps
 _ENDING = 0.1
-_LEAST_GAIN = 0.01  # of an evaluation's first value
+_LEAST_GAIN = 0.05  # of an evaluation's first value
+_LEAST_GAIN_OF_SHARE = 0.05  # for a metric between 0 and 1, which a few rows can move
+_SETBACKS = 2  # how many times its usual setback an evaluation must have gained
+_STEEP_FALL = 0.5  # what is left of a loss
 
 
 class Change(NamedTuple):
-    """How one metric moved. `improved` is `None` for a single value. `best` and `best_step` are for evaluations."""
+    """How one metric moved. `improved` is `None` for a single value.
+
+    `best`, `best_step` and `shipped` are for evaluations. `shipped` is the value of the model that is shipped.
+    """
 
     metric: str
     start: float
@@ -21,6 +29,7 @@ class Change(NamedTuple):
     improved: bool | None
     best: float | None = None
     best_step: int | None = None
+    shipped: float | None = None
 
 
 def changes(log: Log) -> list[Change]:
@@ -33,39 +42,52 @@ def changes(log: Log) -> list[Change]:
         curves = {"loss": nonzero_losses(log), "rewards/accuracies": curve_of(log, "rewards/accuracies")}
     evaluations = [(key, log.finite_series(key)) for key in evaluated]
     return [
-        *(_of_evaluations(key, series, log.best_metric) for key, series in evaluations if series),
-        *(_of_training(key, curve) for key, curve in curves.items() if curve),
+        *(of_evaluations(key, series, log.shipped_step) for key, series in evaluations if series),
+        *(of_training(key, curve) for key, curve in curves.items() if curve),
     ]
 
 
-def evidence(changes: list[Change]) -> Change | None:
-    """The measure that shows that the run learned. One reward function of several, or one side of them, does not.
-
-    Evaluations overrule the training curves, and a metric may move by chance while no loss does.
-    """
-    judged = [change for change in changes if change.improved is not None and not change.metric.startswith("rewards/")]
-    losses = [change for change in judged if change.metric.endswith("loss")]
-    if losses and not any(loss.improved for loss in losses):
-        return None
-    evaluations = [change for change in judged if change.best is not None]
-    return next((change for change in evaluations or judged if change.improved), None)
-
-
-def _of_evaluations(key: str, series: Series, best_metric: float | None) -> Change:
+def of_evaluations(key: str, series: Series, shipped_step: int) -> Change:
+    """How an evaluation's measure moved. Whether it improved is judged for the model of `shipped_step`."""
     sign = direction(key) or -1
-    start = series[0][1]
-    end = series[-1][1]
     best_step, best = max(series, key=lambda point: sign * point[1])
+    until_shipped = [value for step, value in series if step <= shipped_step]
     improved = None
     if len(series) > 1:
-        of_kept_model = best if best == best_metric else end
-        improved = sign * (of_kept_model - start) > _LEAST_GAIN * abs(start)
-    return Change(metric=key, start=start, end=end, improved=improved, best=best, best_step=best_step)
+        improved = _has_gained(key, [sign * value for value in until_shipped])
+    return Change(
+        metric=key,
+        start=series[0][1],
+        end=series[-1][1],
+        improved=improved,
+        best=best,
+        best_step=best_step,
+        shipped=until_shipped[-1] if until_shipped else None,
+    )
 
 
-def _of_training(key: str, curve: Curve) -> Change:
+def _has_gained(key: str, scores: list[float]) -> bool:
+    """Whether the last score is clearly above the first. Evaluations are few, so their setbacks stand for the noise."""
+    if len(scores) < 2:
+        return False
+    least = _LEAST_GAIN * abs(scores[0])
+    if not key.endswith("loss") and max(map(abs, scores)) <= 1:
+        least = _LEAST_GAIN_OF_SHARE
+    setbacks = [before - after for before, after in pairwise(scores) if after < before]
+    noise = hypot(*setbacks) / sqrt(max(len(setbacks), 1))
+    return scores[-1] - scores[0] > max(least, _SETBACKS * noise)
+
+
+def of_training(key: str, curve: Curve) -> Change:
+    """How a training curve moved, which must not be empty."""
     improved = None
-    if len(curve) > 1:
-        good_trend = -1 if key == "loss" else 1
-        improved = curve.trend() == good_trend
+    if len(curve) > 1 and key == "loss":
+        improved = curve.trend() < 0 or _has_fallen_steeply(curve)
+    elif len(curve) > 1:
+        improved = curve.trend() > 0
     return Change(metric=key, start=curve.first(_OPENING).mean, end=curve.last(_ENDING).mean, improved=improved)
+
+
+def _has_fallen_steeply(loss: Curve) -> bool:
+    """Whether the whole last third lies far below the opening. Over a few rows, `trend` takes such a fall for noise."""
+    return loss.last(1 / 3).quantile(1) < _STEEP_FALL * loss.first(_OPENING).quantile(0)

@@ -6,7 +6,6 @@ While a tracker is on, only the list has text from the dataset.
 
 import json
 import logging
-import shlex
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -14,14 +13,16 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from ..config import GuardConfig
 from ..incidents import INCIDENTS_FILE, INCIDENTS_FORMAT, Code, Incident, Severity, TrainingFault, as_json, fault
-from ..runtime.ranks import Ranks
 from ..runtime.text import printable
 from ..upstream.transformers.trackers import has_tracker_run
 from .privacy import remove_data_from_file, without_data
+
+if TYPE_CHECKING:  # the report reads this module, and imports no torch
+    from ..runtime.ranks import Ranks
 
 logger = logging.getLogger("robust_trainer")
 KEPT = 100
@@ -46,6 +47,7 @@ class IncidentHistory:
     Attributes:
         run: The run's id. A resumed run takes over its checkpoint's.
         attempt: The id of this call of `train()`.
+        incidents: Those of this attempt that were kept.
         codes: How many incidents each code has had.
         warnings: How many of those were warnings.
         errors: How many errors there have been.
@@ -54,10 +56,12 @@ class IncidentHistory:
         is_calling_listener: The listener is running. It may cause incidents, and would then be called without end.
         tracked: A tracker has been on. All ranks get the first rank's history, and so learn of one that only it has.
         file_cleared: The dataset's text has been taken out of the file's earlier lines.
+        is_summarised: The run has printed its last lines.
     """
 
     run: str = field(default_factory=lambda: uuid.uuid4().hex)
     attempt: str = field(default_factory=lambda: uuid.uuid4().hex)
+    incidents: list[Incident] = field(default_factory=list)
     codes: Counter[str] = field(default_factory=Counter)
     warnings: Counter[str] = field(default_factory=Counter)
     errors: int = 0
@@ -66,6 +70,7 @@ class IncidentHistory:
     is_calling_listener: bool = False
     tracked: bool = field(default_factory=has_tracker_run)
     file_cleared: bool = False
+    is_summarised: bool = False
 
     def count(self, incident: Incident) -> int:
         """Counts it, and returns how many of its code there have been."""
@@ -105,7 +110,7 @@ class Journal:
     config: GuardConfig
     output_dir: Path
     is_main: bool
-    ranks: Ranks
+    ranks: "Ranks"
     history: IncidentHistory = field(default_factory=IncidentHistory)
     listener: Callable[[Incident], None] = lambda _: None
     has_tracker_callback: Callable[[], bool] = lambda: False
@@ -162,13 +167,6 @@ class Journal:
         """Whether this run has recorded an incident with this code."""
         return self.history.codes[code] > 0
 
-    def summarise(self) -> None:
-        """Prints what the run warned about, if anything."""
-        if self.history.warnings and self.is_main:
-            counts = ", ".join(f"{code} x{count}" for code, count in self.history.warnings.items())
-            command = f"robust-trainer report {printable(shlex.quote(str(self.output_dir)))}"
-            logger.warning("robust_trainer: this run had warnings: %s.\n  For causes and remedies: %s", counts, command)
-
     def _graded(self, found: Iterable[Incident], recovered: bool) -> list[Incident]:
         """Those that the user does not ignore, each once and at its final severity."""
         by_identity: dict[_Identity, Incident] = {}
@@ -214,6 +212,7 @@ class Journal:
                 return None
             incident = replace(incident, details=incident.details | {"count": count})
         self.incidents.append(incident)
+        self.history.incidents.append(incident)
         return self.shareable(incident)
 
     def _publish(self, incident: Incident, printed: bool) -> None:

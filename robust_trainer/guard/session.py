@@ -16,6 +16,7 @@ from ..mends import packed_cache, resume_argument
 from ..mends.smoothing_shift import SmoothingShiftMend
 from ..messages.check_skipped import unguarded
 from ..monitor.run_monitor import RunMonitor
+from ..monitor.summary import summarise
 from ..step import evaluation, weight_scans
 from ..step.metrics import is_guard_key
 from ..step.rewards import Rewards
@@ -65,7 +66,7 @@ class Session:
             try:
                 self._close_monitor(handled)
             finally:
-                context.journal.summarise()
+                summarise(context, has_finished=self._monitor is not None and self._monitor.has_finished)
 
     def loop(self, call: Callable[..., TrainOutput], args: Args, kwargs: Kwargs) -> TrainOutput:
         """Guards upstream's loop, which one `train()` may enter several times, to find a batch size."""

@@ -52,6 +52,20 @@ def best_metric_never_finite(metric: str, last_value: float) -> Incident:
     return finding("best_model_wrong", message, metric=metric)
 
 
+def best_metric_tied(
+    metric: str, value: float, loss_key: str, *, kept: tuple[int, float], better: tuple[int, float]
+) -> Incident:
+    """The best checkpoint has only won a tie. `kept` and `better` are each a step and its evaluation loss."""
+    kept_step, kept_loss = kept
+    better_step, better_loss = better
+    message = (
+        f"checkpoint-{kept_step} counts as the best only because it is the first in a tie: {metric} is {value:.4g} at "
+        f"step {better_step} too, where {loss_key} is {better_loss:.3g} and not {kept_loss:.3g}.\n"
+        f'Set metric_for_best_model="{loss_key}" and greater_is_better=False, or use a metric that tells them apart.'
+    )
+    return finding("best_model_wrong", message, metric=metric, kept_step=kept_step, better_step=better_step)
+
+
 def weights_hardly_moved(share: float, steps: int, cause: str) -> Incident:
     """Only this `share` of the trainable weights has changed."""
     message = (

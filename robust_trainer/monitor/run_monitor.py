@@ -14,6 +14,7 @@ from ..messages.steps import restarted_with_smaller_batch
 from . import endings
 from .signals import Signals
 from .status import LogCopy, State, Status
+from .summary import summarise
 from .watchdog import Watchdog
 
 
@@ -47,6 +48,11 @@ class RunMonitor:
                 context.output_dir.mkdir(parents=True, exist_ok=True)
         self.begin_log([])
         self._watchdog = Watchdog(context, heartbeat=self._write_status)
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether `train()` has ended as the script meant it to."""
+        return self._status.status == "finished"
 
     def begin_loop(self) -> None:
         """Upstream enters its loop again when `auto_find_batch_size` has caught an exception."""
@@ -113,7 +119,7 @@ class RunMonitor:
     def _before_death(self, number: int) -> None:
         """Nothing of `train()` runs after this."""
         self.interrupted(number, self.rescued)
-        self._context.journal.summarise()
+        summarise(self._context, has_finished=self.has_finished)
 
     def _conclude(self, state: State, incident: Incident | None, cause: str = "", local: bool = True) -> None:
         """The first ending stands."""

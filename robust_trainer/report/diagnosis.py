@@ -7,7 +7,9 @@ from typing import NamedTuple
 from ..checkpoints.inspect import Checkpoint, inspect
 from ..curves import progress, rules
 from ..curves.evaluations import wrong_best
+from ..curves.evidence import Verdict
 from ..curves.log import Facts, Log, count
+from ..curves.verdict import judge
 from ..guard.journal import KEPT, graded
 from ..incidents import SEVERITIES, TRAINING_SET, Code, Incident
 from ..messages import weights as weight_messages
@@ -52,6 +54,7 @@ class Diagnosis:
         findings: What was recorded or shows in the log, worst first.
         passed_over: Each checkpoint newer than `resume_from`, with the reason against it.
         changes: How each measure moved from start to end.
+        learning: Whether the model that is shipped has learned.
     """
 
     run: RunFiles
@@ -59,10 +62,12 @@ class Diagnosis:
     status: State
     findings: list[Finding]
     data_summary: list[Incident]
+    scores: Incident | None
     dataset_rows: list[DatasetRows]
     resume_from: Path | None
     passed_over: list[tuple[Path, str]]
     changes: list[progress.Change]
+    learning: Verdict
 
     @property
     def verdict(self) -> str:
@@ -70,13 +75,6 @@ class Diagnosis:
         if not self.findings or self.findings[0].first.severity == "info":
             return "healthy"
         return self.findings[0].first.severity
-
-    @property
-    def learned(self) -> progress.Change | None:
-        """The measure that shows that a run without a fault has learned."""
-        if self.verdict != "healthy":
-            return None
-        return progress.evidence(self.changes)
 
     @property
     def last_step(self) -> int:
@@ -98,16 +96,19 @@ def diagnose(run: RunFiles) -> Diagnosis:
     resume_from, passed_over = _resume_point(run, incidents)
     incidents = _regraded(incidents, run)  # only now, since a silenced code makes no checkpoint sound
     summary = [incident for incident in incidents if incident.is_a("data_summary") and incident.severity == "info"]
+    scores = [incident for incident in incidents if incident.is_a("scores") and incident.severity == "info"]
     return Diagnosis(
         run=run,
         guarded=bool(run.incidents or run.status) or run.log.is_guarded(),
         status=state,
-        findings=_grouped([incident for incident in incidents if incident not in summary]),
+        findings=_grouped([incident for incident in incidents if incident not in summary + scores]),
         data_summary=summary,
+        scores=scores[-1] if scores else None,
         dataset_rows=_dataset_rows(incidents),
         resume_from=resume_from,
         passed_over=passed_over,
         changes=progress.changes(run.log),
+        learning=judge(incidents, run.log, is_unfinished=state not in ("finished", "unknown")),
     )
 
 

@@ -21,14 +21,17 @@ _TRACEBACK_LINES_SHOWN = 8
 _LEAVE_OUT = "dataset.filter(lambda _, i, rows=set(rows): i not in rows, with_indices=True)  # to leave them out"
 
 
+def verdict(diagnosis: Diagnosis) -> str:
+    """Whether the run learned, in the sentence with which `train()` ends."""
+    return printable(str(diagnosis.learning))
+
+
 def headline(diagnosis: Diagnosis) -> str:
-    """What the verdict rests on."""
+    """The codes that need a look."""
     codes = dict.fromkeys(found.first.code for found in diagnosis.findings if found.first.severity != "info")
     if codes:
         return printable(", ".join(codes))
-    if diagnosis.learned:
-        return f"learned, and no fault found ({_change(diagnosis.learned)})"
-    return "no fault found, but the log does not show that the run learned"
+    return "no fault found"
 
 
 def achieved(diagnosis: Diagnosis) -> list[str]:
@@ -37,7 +40,9 @@ def achieved(diagnosis: Diagnosis) -> list[str]:
     out = []
     for change in diagnosis.changes:
         line = _change(change)
-        if change.best not in (None, change.end):
+        if change.shipped is not None and change.shipped != change.end:
+            line = f"{_change(change._replace(end=change.shipped))} in the best checkpoint, {change.end:.4g} at the end"
+        if change.best not in (None, change.end, change.shipped):
             line += f" (best {change.best:.4g} at step {change.best_step:,})"
         out.append(line)
     if (share := _wasted_share(log)) is not None:
@@ -136,6 +141,7 @@ def notes(diagnosis: Diagnosis) -> list[str]:
 def terminal(diagnosis: Diagnosis) -> str:
     """The whole report, as plain text."""
     out = [
+        verdict(diagnosis),
         f"{diagnosis.verdict.upper()}: {headline(diagnosis)}",
         f"{printable(str(diagnosis.run.path))}: {extent(diagnosis)}",
     ]
@@ -182,7 +188,11 @@ def json_report(diagnosis: Diagnosis) -> str:
         "resume_from": _optional_path(diagnosis.resume_from),
         "passed_over": [{"checkpoint": str(path), "reason": reason} for path, reason in diagnosis.passed_over],
         "notes": notes(diagnosis),
-        "learned": diagnosis.learned is not None,
+        "learned": diagnosis.learning.is_learned,
+        "outcome": diagnosis.learning.outcome,
+        "figures": diagnosis.learning.figures,
+        "scores": diagnosis.scores and asdict(diagnosis.scores),
+        "shipped_step": run.log.shipped_step,
         "achieved": [change._asdict() for change in diagnosis.changes],
         "best_checkpoint": run.log.best_checkpoint,
         "wasted_share": _wasted_share(run.log),

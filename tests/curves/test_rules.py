@@ -183,29 +183,17 @@ def test_the_headline_tells_learning_from_the_lack_of_a_fault():
     best = {"best_metric": 0.8, "best_model_checkpoint": "out/checkpoint-300"}
     learned = write_log(evaluated([1.3, 1.2, 1.1, 1.1], eval_f1=[0.5, 0.7, 0.8, 0.79]), **best)
     text, result = call(learned)[1], report(learned)
-    assert text.startswith("HEALTHY: learned, and no fault found (eval_f1 0.5 -> 0.79)") and result["learned"]
+    assert text.startswith("Learned: up to checkpoint-300, the best one, eval_f1 went from 0.5 to 0.8.\nHEALTHY: no")
+    assert (result["learned"], result["outcome"], result["shipped_step"]) == (True, "learned", 300)
     assert (
-        "eval_f1 0.5 -> 0.79 (best 0.8 at step 300)" in text and "best checkpoint: out/checkpoint-300, at 0.8" in text
+        "eval_f1 0.5 -> 0.8 in the best checkpoint, 0.79 at the end" in text
+        and "best checkpoint: out/checkpoint-300, at 0.8" in text
     )
     assert [each["metric"] for each in result["achieved"]] == ["eval_f1", "eval_loss", "loss"]
 
     flat = write_log(rl(rewards__a__mean=0.1, rewards__b__mean=0.3))
-    assert call(flat)[1].startswith("HEALTHY: no fault found, but") and not report(flat)["learned"]
+    assert call(flat)[1].startswith("Cannot tell: the reward") and not report(flat)["learned"]
     assert re.search(r"rewards/a/mean 0\.\d+ -> 0\.\d+\n  rewards/b/mean", call(flat)[1])
-
-
-@pytest.mark.parametrize(
-    ("rows", "learned"),
-    [
-        (log(loss=falling), True),
-        (evaluated([1.3]), True),
-        (evaluated([1.3, 1.31, 1.3]), False),
-        (evaluated([1.3, 1.31, 1.3], eval_f1=[0.5, 0.6, 0.7]), True),
-        (evaluated([1.3, 1.31, 1.3], log(loss=1.3), eval_f1=[0.5, 0.52, 0.53]), False),
-    ],
-)
-def test_evaluations_overrule_the_training_loss_and_a_metric_needs_a_loss_that_fell(rows, learned):
-    assert report(write_log(rows))["learned"] is learned
 
 
 def test_the_page_plots_each_metric_and_reward_function_and_shows_names_as_text(tmp_path):

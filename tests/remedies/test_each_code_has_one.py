@@ -85,6 +85,7 @@ APPLIED = {
             "test_the_remedy_gives_a_best_model_and_the_same_steps",
         ]
     },
+    "monitor/test_summary.py": {"best_model_wrong": ["test_a_tie_that_ships_an_early_model"]},
     "mends/test_best_direction.py": {"best_model_wrong": ["test_without_the_mend_it_is_a_warning_whose_remedy_works"]},
     "monitor/test_signals.py": {"interrupted": ["test_ctrl_c_saves_the_step_and_raises"]},
     "preflight/test_round_trip.py": {"saved_model_differs": ["test_the_remedies_work"]},

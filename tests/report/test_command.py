@@ -110,7 +110,7 @@ def test_no_mix_of_values_crashes():
 def test_the_text_gives_verdict_step_remedy_and_checkpoint():
     write_checkpoints(DEAD, (100, 200))
     code, out, _ = call("out")
-    assert (code, out.splitlines()[0]) == (1, "ERROR: non_finite_weights")
+    assert (code, out.splitlines()[1]) == (1, "ERROR: non_finite_weights")
     for part in ("[non_finite_weights] step 200", "bf16", f"Resume from: {Path('out/checkpoint-100')}"):
         assert part in out
 

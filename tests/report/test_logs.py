@@ -141,6 +141,8 @@ def test_public_logs():
     with (RUNS / "SOURCES.tsv").open(encoding="utf-8") as file:
         for source in csv.DictReader(file, delimiter="\t"):
             codes = [code for code, _ in alarms(RUNS / source["file"])]
+            outcome = report(RUNS / source["file"])["outcome"]
+            assert outcome != {"healthy": "did not learn"}.get(source["class"], "learned"), source["file"]
             if source["class"] == "healthy":
                 assert not codes, source["file"]
             elif "lr_hot" in source["file"] or "diverges" in source["label"]:

@@ -30,7 +30,7 @@ def test_the_page_is_complete_in_order_and_self_contained():
     write_incident("step_skipped", 50)
     write_log(rl_history(**GUARDED), "out")
     shown = Page("out")
-    parts = ["Warning", "Loss", "Gradient norm", "Learning rate", "Non-finite", "Reward", "it happened.", "32 rows."]
+    parts = ["Cannot tell", "it happened.", "Loss", "Gradient norm", "Learning rate", "Non-finite", "Reward", "32 rows"]
     assert sorted(parts, key=shown.text.index) == parts
     links = [value for _, attrs in shown.tags for name, value in attrs.items() if name in ("src", "href")]
     assert len(links) == 6

@@ -49,7 +49,7 @@ def test_the_verdict_follows_the_severity_of_the_run(write_fault, level):
 def test_the_text_and_the_page_leave_out_an_ignored_code():
     in_the_log(severity={"diverged": "ignore"})
     status, text, _ = call("out", "--html", "page.html")
-    assert status == 0 and text.startswith("HEALTHY")
+    assert status == 0 and text.splitlines()[1].startswith("HEALTHY")
     assert "diverged" not in text + Path("page.html").read_text()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from math import isfinite
 from typing import Any
 
-from ...curves.evaluations import against_the_loss
+from ...curves.evaluations import against_the_loss, tied_best
 from ...curves.log import number
 from ...curves.metrics import direction, is_error
 from ...incidents import Incident, defaults
@@ -50,6 +50,10 @@ class BestModel(Check):
     def on_end(self, run: Run) -> Iterator[Incident]:
         if self._metric and self._values and not any(map(isfinite, self._values)):
             yield from self._report_never_finite()
+        elif run.trainer.state.best_model_checkpoint:
+            is_shipped = run.args.load_best_model_at_end or run.args.save_strategy == "best"
+            for tie in tied_best(run.log(), best_metric_key(run.args)):
+                yield tie if is_shipped else tie.with_severity("info")
 
     def _judge_by_name(self, run: Run) -> Iterator[Incident]:
         greater_is_better = bool(run.args.greater_is_better)
