@@ -49,7 +49,7 @@ def from_log(log: Log) -> Verdict:
     """The verdict on the log up to the step of the model that is shipped."""
     shipped = log.up_to(log.shipped_step)
     if shipped.last_step < _FEWEST_STEPS:
-        verdict = Verdict("cannot tell", f"the model was trained only to step {shipped.last_step}")
+        verdict = Verdict("cannot tell", f"the log reaches only step {shipped.last_step}")
     elif shipped.is_rl():
         verdict = _by_rewards(shipped)
     elif key := _preference_accuracy(shipped):

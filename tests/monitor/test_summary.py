@@ -66,7 +66,7 @@ def test_an_exception_is_raised_after_one_summary(caplog):
         trained(callbacks=[On(step_end=lambda **_: 1 / 0)])
     [summary] = logged(caplog)
     assert "Cannot tell: the run has not finished" in summary and "run_crashed x1" in summary
-    assert report()["figures"] in summary
+    assert report()["figures"].startswith("the run has not finished")
 
 
 @pytest.mark.stackless
