@@ -90,7 +90,7 @@ class LossScaleMend:
         """Decides, and tells whether the count is withheld from now on."""
         context = self._context
         trainer = context.trainer
-        own_answer = False  # if the test steps aside
+        own_answer: bool | None = False  # if the test steps aside
         with context.optional(TITLE):
             own_answer = _ignores_count(trainer, batches)
         answers = set(context.ranks.gather(own_answer)) - {None}

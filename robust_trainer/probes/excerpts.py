@@ -19,7 +19,7 @@ def one_row(batch: Mapping[str, Any], row: int, model: nn.Module) -> Inputs:
 
     A decoder that can write without its images and sounds gets none, since their first dimension need not be the rows.
     """
-    rows = _count_rows(batch)
+    rows = count_rows(batch)
     is_text_enough = language_model.is_decoder(model)
     inputs = {}
     for name, value in batch.items():
@@ -101,7 +101,8 @@ def twice(inputs: Inputs) -> Inputs:
     return inputs | {name: torch.cat([value, value]) for name, value in rows.items()}
 
 
-def _count_rows(batch: Mapping[str, Any]) -> int:
+def count_rows(batch: Mapping[str, Any]) -> int:
+    """How many rows a batch has."""
     tensors = (batch.get(name) for name in ("input_ids", "labels", *batch))
     return next((len(value) for value in tensors if isinstance(value, Tensor) and value.ndim), 0)
 

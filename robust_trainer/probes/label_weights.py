@@ -7,6 +7,7 @@ the count of the whole step gives them their share of that count.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,7 +98,7 @@ class _Numbers(LabelWeights):
         logits = self._logits
         labels = self._labels
         found = gradient.flatten().float() / scale
-        plain_losses = [
+        plain_losses: list[tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]] = [
             (2 * (logits - labels), nn.functional.mse_loss),
             (logits.sigmoid() - labels, nn.functional.binary_cross_entropy_with_logits),
         ]

@@ -61,17 +61,19 @@ class LessonWatcher(ExitStack):
         super().__init__()
         self._labels = labels
         self._name_of_ids = "decoder_input_ids" if language_model.is_seq2seq(model) else "input_ids"
-        self._ids: Tensor | None = None
+        self._ids: Tensor | None = None  # as they were last looked up
+        self._given_ids: Any = None  # as the model got them; it may add some, or turn them
         self._latest: Callable[[], Tensor | None] = lambda: None
         self._loss_gradient: Tensor | None = None
         self._lessons: dict[int, Lesson] = {}  # by the order in which their logits were made
         self._watched = 0
         self._error: Exception | None = None
+        self.enter_context(model.register_forward_pre_hook(self._note_given_ids, with_kwargs=True))
         for table in language_model.token_tables(model):
             self.enter_context(table.register_forward_pre_hook(self._note_ids))
         for module in (language_model.output_layer(model), model):
             if module is not None:
-                self.enter_context(module.register_forward_hook(self._watch, with_kwargs=True))
+                self.enter_context(module.register_forward_hook(self._watch))
 
     def note_loss(self, loss: Tensor) -> None:
         """Ends the watch over the forward pass. A scaler may yet multiply this loss, which its own gradient shows."""
@@ -89,10 +91,14 @@ class LessonWatcher(ExitStack):
         if not torch.compiler.is_compiling() and arguments and isinstance(arguments[0], Tensor):
             self._ids = arguments[0]
 
+    def _note_given_ids(self, module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
+        if not torch.compiler.is_compiling():
+            self._given_ids = keywords.get(self._name_of_ids)
+
     def _note_loss_gradient(self, gradient: Tensor) -> None:
         self._loss_gradient = gradient.detach()
 
-    def _watch(self, module: nn.Module, arguments: Any, keywords: dict[str, Any], output: Any) -> None:
+    def _watch(self, module: nn.Module, arguments: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
             return
         logits = output.get("logits") if isinstance(output, Mapping) else output
@@ -102,7 +108,7 @@ class LessonWatcher(ExitStack):
         self._watched += 1
         number = self._watched
         with self._harmless():
-            ids = _fitting(logits, [self._ids, keywords.get(self._name_of_ids)])
+            ids = _fitting(logits, [self._ids, self._given_ids])
             weights = LabelWeights.of(logits.detach(), self._labels)
             logits.register_hook(lambda gradient: self._read(number, ids, weights, gradient))
 
@@ -119,6 +125,8 @@ class LessonWatcher(ExitStack):
                 weight = weights.read(gradient, float(self._loss_gradient), has_single_targets=is_focused)
             is_taught = pulled_up >= _FAINT * pulled_up.max()
             targets = targets.masked_fill(~has_one_target, SEVERAL).masked_fill(~is_taught | (lowest >= 0), IGNORED)
+            if ids is not None:
+                targets = targets.view(ids.shape)
             self._lessons[number] = Lesson(ids=ids, targets=targets.cpu(), weight=weight)
 
     @contextmanager
@@ -132,8 +140,12 @@ class LessonWatcher(ExitStack):
 
 
 def _fitting(logits: Tensor, candidates: list[Any]) -> Tensor | None:
-    """A copy of the first ids that have a token for each position of the logits."""
+    """A copy of the first ids that have a token for each position of the logits. Those may come in several streams."""
     for ids in candidates:
-        if isinstance(ids, Tensor) and ids.shape == logits.shape[:-1]:
+        if not isinstance(ids, Tensor):
+            continue
+        if ids.shape == logits.shape[:-1]:
             return ids.to("cpu", copy=True)
+        if logits.ndim == 4 and ids.shape == (logits.shape[0], logits.shape[2]):
+            return ids.cpu().repeat_interleave(logits.shape[1], dim=0)
     return None

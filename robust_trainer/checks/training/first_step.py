@@ -18,7 +18,7 @@ from ...probes.lessons import Lesson, LessonWatcher, lesson_of_labels
 from ...upstream.transformers import collation, language_model
 from ...upstream.transformers.seams import Seams
 from ...upstream.trl import fused_head
-from ..base import Check, Findings, Run, Step
+from ..base import Check, Part, Run, Step
 from .judges import label_shift, later_tokens, loss_scale
 
 _MOST_STEPS = 16  # an fp16 scaler may pass over the first ten
@@ -78,7 +78,7 @@ class FirstStep(Check):
             current.loss = loss.detach().clone()
             current.num_items = num_items
 
-    def on_step(self, run: Run, step: Step) -> Findings:
+    def on_step(self, run: Run, step: Step) -> Iterator[Incident | Part]:
         self._hooks.close()
         micro_batches = self._micro_batches
         self._micro_batches = []

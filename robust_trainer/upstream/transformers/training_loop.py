@@ -121,7 +121,7 @@ def loss_multiplier(trainer: Trainer) -> int:
     """What upstream's `compute_loss` multiplies by, for a loss that was divided by the tokens of all ranks."""
     if not trainer.args.average_tokens_across_devices:
         return 1
-    return max(trainer.args.world_size, trainer.args.n_gpu)
+    return int(max(trainer.args.world_size, trainer.args.n_gpu))
 
 
 def backward_divisor(trainer: Trainer) -> int:

@@ -35,6 +35,8 @@ def judge(run: Run, lesson: Lesson, inputs: Inputs | None) -> Iterator[Incident]
         return
     if inputs is None:
         raise CannotCheck("what your compute_loss passes to the model is not known")
+    if len(ids) != excerpts.count_rows(inputs):
+        raise CannotCheck("the model predicts several streams of tokens")
 
     row = int(can_tell.sum(1).argmax())
     positions = can_tell[row].nonzero().flatten().tolist()
