@@ -97,7 +97,7 @@ def t5(guard):
     model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, **tokens))
     return guard(transformers.Seq2SeqTrainer)(
         model,
-        arguments(transformers.Seq2SeqTrainingArguments, predict_with_generate=True, generation_max_length=4),
+        arguments(transformers.Seq2SeqTrainingArguments, predict_with_generate=True, generation_max_length=14),
         data_collator=transformers.DataCollatorForSeq2Seq(kit.tokenizer(), model),
         processing_class=kit.tokenizer(),
         compute_metrics=lambda result: {"generated": int(result.predictions.sum())},

@@ -148,10 +148,11 @@ def test_lost_tokens_are_measured_and_the_advised_length_keeps_them(form):
         )
         return sft(data=a_quarter_is_long(form), max_length=max_length, init={"processing_class": tokenizer})
 
-    (found,) = kit.said(trainer(32).check())
+    (found,) = (each for each in trainer(32).check() if each.severity != "info")
     assert found.details["supervised_share_lost"] == pytest.approx(4 * 64 / (4 * 96 + 12 * 8))
     mended = trainer(found.details["suggested_max_length"])
-    assert kit.said(mended.check()) == [] and max(map(len, mended.train_dataset["input_ids"])) == 96
+    assert {each.severity for each in mended.check()} == {"info"}
+    assert max(map(len, mended.train_dataset["input_ids"])) == 96
 
 
 def test_a_formatting_func_is_not_called_again_and_the_run_says_what_is_unknown():
@@ -163,7 +164,7 @@ def test_a_formatting_func_is_not_called_again_and_the_run_says_what_is_unknown(
 
     trainer = sft(data=a_quarter_is_long("words"), max_length=32, init={"formatting_func": formatting_func})
     calls.clear()
-    assert [each.code for each in kit.said(trainer.check())] == ["check_skipped"] and calls == []
+    assert any("cannot be read again" in each.message for each in trainer.check()) and calls == []
 
 
 @pytest.mark.parametrize(("length", "codes"), [(8, []), (9, ["data_truncated"])])

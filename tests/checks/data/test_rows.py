@@ -189,7 +189,7 @@ T5 = {"vocab_size": 64, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "de
         ("SequenceClassification", "llama", BERT | {"num_labels": 100, "pad_token_id": 0}, 99),
         ("TokenClassification", "bert", BERT | {"num_labels": 100}, [99, 1, 1, 0, 0]),
         ("MaskedLM", "bert", BERT, [-100, 7, 8, 2, -100]),
-        ("Seq2SeqLM", "t5", T5, [6, 7]),
+        ("Seq2SeqLM", "t5", T5, [6, kit.EOS]),
     ],
 )
 def test_other_objectives_are_quiet_but_their_token_ids_are_checked(auto, family, config, labels):
