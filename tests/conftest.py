@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import sys
+from functools import partial
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -11,6 +12,8 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")  # transf
 import pytest
 
 from robust_trainer import incidents
+from robust_trainer.checks.base import Run
+from robust_trainer.checks.runner import Runner
 from robust_trainer.messages import check_skipped
 
 collect_ignore = [] if "unsloth" in sys.modules else ["stacks/test_unsloth.py"]  # `make test-unsloth` runs it
@@ -41,6 +44,34 @@ def _note_broken_checks(request, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(check_skipped, "broken_check", noted)
+        yield
+
+
+class _MadeByRun(incidents.Incident):
+    """Marks what `run.finding` has made."""
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _built_in_checks_use_run_finding():
+    """A built-in check that yields an incident from anywhere else counts as broken, and so fails its test."""
+    finding, collect = Run.finding, Runner._collect
+
+    def vetted(produce, *args):
+        for item in produce(*args) or ():
+            if type(item) is incidents.Incident and item.code != "check_skipped":
+                raise TypeError(f"it yielded {item.code} without run.finding(...)")
+            yield incidents.Incident(**vars(item)) if isinstance(item, _MadeByRun) else item
+
+    def marked(run, *args, **details):
+        made = finding(run, *args, **details)
+        return _MadeByRun(**vars(made)) if made.code in incidents.DEFAULT_SEVERITY else made
+
+    def collected(runner, active, step, produce, *args):
+        return collect(runner, active, step, produce if active.is_users else partial(vetted, produce), *args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Run, "finding", marked)
+        patch.setattr(Runner, "_collect", collected)
         yield
 
 

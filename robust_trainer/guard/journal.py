@@ -14,14 +14,16 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from ..config import GuardConfig
 from ..incidents import INCIDENTS_FILE, INCIDENTS_FORMAT, Code, Incident, Severity, TrainingFault, as_json, fault
-from ..runtime.ranks import Ranks
 from ..runtime.text import printable
 from ..upstream.transformers.trackers import has_tracker_run
 from .privacy import remove_data_from_file, without_data
+
+if TYPE_CHECKING:  # `report` uses this module, and imports no torch
+    from ..runtime.ranks import Ranks
 
 logger = logging.getLogger("robust_trainer")
 KEPT = 100
@@ -105,7 +107,7 @@ class Journal:
     config: GuardConfig
     output_dir: Path
     is_main: bool
-    ranks: Ranks
+    ranks: "Ranks"
     history: IncidentHistory = field(default_factory=IncidentHistory)
     listener: Callable[[Incident], None] = lambda _: None
     has_tracker_callback: Callable[[], bool] = lambda: False

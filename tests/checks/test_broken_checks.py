@@ -16,6 +16,7 @@ import kit
 from kit.faults import trained
 from robust_trainer import Check, TrainingFault
 from robust_trainer.checks.machine.device import Device
+from robust_trainer.incidents import finding
 from robust_trainer.launch.check_only import vet
 
 ROOT = Path(__file__).parents[2]
@@ -209,3 +210,10 @@ def test_a_check_that_raises_fails_its_test():
     run = subprocess.run([sys.executable, "-m", "pytest", "-q"], env=environment, capture_output=True, text=True)
     assert "3 failed, 2 passed" in run.stdout
     assert all(f"{name} raised" in run.stdout for name in ("Here", "Forked", "Launched"))
+
+
+@pytest.mark.breaks_a_check
+def test_the_suite_notices_a_built_in_check_that_goes_round_run_finding(monkeypatch):
+    monkeypatch.setattr(Device, "before_wrapping", lambda *_: [finding("device_mismatch", "made elsewhere")])
+    (incident,) = (each for each in kit.make().check() if each.details.get("check") == Device.name)
+    assert "device_mismatch without run.finding" in incident.message

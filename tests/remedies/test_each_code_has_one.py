@@ -40,6 +40,22 @@ APPLIED = {
         "earlier_attempt": ["test_a_forgotten_resume_keeps_the_earlier_attempt_and_says_so"]
     },
     "checks/data/test_duplicates.py": {"duplicate_data": ["test_workers_that_each_read_the_whole_stream"]},
+    "checks/data/test_remedies.py": {
+        "data_truncated": ["test_the_advised_max_length", "test_the_advised_max_length_for_preferences"],
+        "double_bos": ["test_a_second_start_token"],
+        "eos_not_supervised": ["test_an_end_token_that_the_collator_would_mask", "test_a_template_that_ends_no_reply"],
+        "no_supervised_tokens": ["test_the_advised_max_length"],
+        "nothing_to_learn": ["test_pairs_that_differ_only_past_max_length"],
+        "padding_supervised": ["test_padding_that_is_masked_by_position_keeps_the_end_token"],
+        "stop_token_mismatch": ["test_the_advised_stop_token"],
+        "template_mismatch": ["test_markers_that_are_added_as_advised"],
+        "tool_calls_padded": ["test_nulls_in_tools_are_named_exactly_where_the_model_gets_them"],
+    },
+    "checks/data/test_isolation.py": {"packing_leak": ["test_each_remedy_ends_the_leak"]},
+    "checks/data/test_seq2seq.py": {
+        "generations_truncated": ["test_generations_that_are_cut_off_until_the_limit_is_raised"]
+    },
+    "checks/data/test_templates.py": {"template_drops_content": ["test_a_role_that_the_template_does_not_know"]},
     "checks/model/test_remedies.py": {
         "adapter_misconfigured": [
             "test_the_suggested_spelling_adapts_just_that_module",
@@ -94,18 +110,7 @@ APPLIED = {
 NOTHING_TO_DO = "it is a note, and asks for no change"
 OWN_CODE = "it says where to look in the user's own code or data, and names no change"
 HARDWARE = "it sends the user to `doctor` and to another device"
-MISSING = "its remedy could be applied, and no test does so"
 NOT_APPLIED = {
-    "data_truncated": MISSING,
-    "double_bos": MISSING,
-    "eos_not_supervised": MISSING,
-    "no_supervised_tokens": MISSING,
-    "nothing_to_learn": MISSING,
-    "packing_leak": MISSING,
-    "padding_supervised": MISSING,
-    "stop_token_mismatch": MISSING,
-    "template_drops_content": MISSING,
-    "template_mismatch": MISSING,
     "check_skipped": NOTHING_TO_DO,
     "data_summary": NOTHING_TO_DO,
     "device_mismatch": HARDWARE,

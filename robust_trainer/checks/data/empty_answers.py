@@ -50,16 +50,16 @@ class EmptyAnswers(SampleCheck):
         empty = [answer for answer in answers if len(answer) <= _LONGEST_ENDING and all(map(is_blank, answer))]
         if _are_too_many(len(empty), len(answers)):
             blanks = {token for answer in empty for token in answer}
-            yield _finding(len(empty) / len(answers), _rows_with_only(run, blanks))
+            yield _finding(run, len(empty) / len(answers), _rows_with_only(run, blanks))
         elif is_stored(run.templated) and not is_rl(run.trainer):
-            yield from _silent_conversations(run.templated)
+            yield from _silent_conversations(run, run.templated)
 
 
 def _are_too_many(empty: int, sampled: int) -> bool:
     return empty >= _FEWEST_ROWS and empty > _TOLERATED_SHARE * sampled
 
 
-def _silent_conversations(dataset: Any) -> Iterator[Incident]:
+def _silent_conversations(run: Run, dataset: Any) -> Iterator[Incident]:
     """Reads all the conversations only if too many in a sample are silent."""
     size = len(dataset)
     in_sample = _silent_rows(dataset, spread(size, _SAMPLED_CONVERSATIONS))
@@ -68,7 +68,7 @@ def _silent_conversations(dataset: Any) -> Iterator[Incident]:
     rows = []
     for start in range(0, size, _ROWS_AT_ONCE):
         rows += _silent_rows(dataset, list(range(start, min(start + _ROWS_AT_ONCE, size))))
-    yield _finding(len(rows) / size, np.array(rows))
+    yield _finding(run, len(rows) / size, np.array(rows))
 
 
 def _silent_rows(dataset: object, numbers: list[int]) -> list[int]:
@@ -105,6 +105,6 @@ def _rows_with_only(run: Run, blanks: set[int]) -> Array | None:
     return origins.of_source(record, rows)
 
 
-def _finding(share: float, rows: Array | None) -> Incident:
-    found = data_messages.empty_answers(share)
+def _finding(run: Run, share: float, rows: Array | None) -> Incident:
+    found = run.finding_from(data_messages.empty_answers(share))
     return origins.with_rows(found, TRAINING_SET, rows, "only a sample of its rows was read")

@@ -54,7 +54,7 @@ class FirstBatches(BatchCheck):
             # A token that the model does not have will crash this very step, so it cannot wait for the verdict.
             found = list(malformed_batch(batch, self._expected, *columns))
             self._checks_range = not found
-            yield from found
+            yield from map(run.finding_from, found)
 
     def conclude(self, run: Run) -> Iterator[Incident]:
         if not self._padding:

@@ -103,7 +103,7 @@ class Summary(Check):
                 found += as_info_if_unused(
                     run.trainer, name, summaries.truncation(name, record, before=before, after=after)
                 )
-        return [summaries.joined_summaries(parts), *found]
+        return [run.finding_from(verdict) for verdict in (summaries.joined_summaries(parts), *found)]
 
 
 def _label_column(table: Table) -> str | None:
@@ -178,9 +178,10 @@ class UnslothTruncation(Check):
             if cut is None or not (cut.filled or cut.dropped):
                 continue
             if sample := uncut_sample(run.trainer, cut):
-                yield from as_info_if_unused(run.trainer, name, summaries.sampled_truncation(name, cut, sample))
+                found = summaries.sampled_truncation(name, cut, sample)
+                yield from map(run.finding_from, as_info_if_unused(run.trainer, name, found))
             elif found := summaries.truncation_by_unsloth(name, cut):
-                yield from as_info_if_unused(run.trainer, name, found)
+                yield from map(run.finding_from, as_info_if_unused(run.trainer, name, found))
             else:
                 lines = [
                     "Unsloth cuts the rows as it tokenizes them, and their texts cannot be read again.",

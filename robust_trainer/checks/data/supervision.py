@@ -52,7 +52,7 @@ class Supervision(Check):
         def conclude(as_trained: list[Counts], before_cut: list[Counts] | None = None) -> Iterator[Incident]:
             before = total(before_cut or as_trained, Counts)
             if before.rows and not total(as_trained, Counts).predicted_tokens:
-                found = _no_labels(before, uncut, emptied)
+                found = run.finding_from(_no_labels(before, uncut, emptied))
                 yield found if expected.certain or emptied else found.with_severity("warning")
 
         readers = [BlockReader(dataset, columns, count_as_trained)]

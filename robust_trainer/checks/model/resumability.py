@@ -18,4 +18,4 @@ class Resumability(Check):
         if run.args.save_strategy == "no" or run.resumed or saving.has_own_reader(run.trainer):
             return
         if names := language_model.prompt_encoder_weights(run.model):
-            yield encoder_will_not_be_saved(names)
+            yield run.finding_from(encoder_will_not_be_saved(names))

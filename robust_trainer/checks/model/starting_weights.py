@@ -20,4 +20,4 @@ class StartingWeights(Check):
         with_nan = [name for name, count in scan(tensors).items() if count.nan]
         for trainable in (True, False):
             if names := [name for name in with_nan if tensors[name].requires_grad == trainable]:
-                yield weight_messages.before_training(names=names, trainable=trainable)
+                yield run.finding_from(weight_messages.before_training(names=names, trainable=trainable))

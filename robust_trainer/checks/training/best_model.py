@@ -41,7 +41,7 @@ class BestModel(Check):
         self._values.append(value)
         if not any(map(isfinite, self._values)):
             if len(self._values) >= _NON_FINITE_EVALUATIONS:
-                yield from self._report_never_finite()
+                yield from self._report_never_finite(run)
         elif direction(self._metric) and value > 0:  # a script may negate a metric, and keep its name
             yield from self._judge_by_name(run)
         else:
@@ -49,26 +49,26 @@ class BestModel(Check):
 
     def on_end(self, run: Run) -> Iterator[Incident]:
         if self._metric and self._values and not any(map(isfinite, self._values)):
-            yield from self._report_never_finite()
+            yield from self._report_never_finite(run)
 
     def _judge_by_name(self, run: Run) -> Iterator[Incident]:
         greater_is_better = bool(run.args.greater_is_better)
         wrong_direction = -1 if greater_is_better else 1
         if run.mends and is_default_for_error(run.trainer):
             if run.is_preview:  # in a run, the mend speaks for itself
-                yield messages.best_metric_turned(self._metric)
+                yield run.finding_from(messages.best_metric_turned(self._metric))
         elif direction(self._metric) == wrong_direction:
-            yield messages.best_metric_backwards(self._metric, greater_is_better)
+            yield run.finding_from(messages.best_metric_backwards(self._metric, greater_is_better))
         self._metric = ""
 
     def _judge_by_loss(self, run: Run) -> Iterator[Incident]:
         findings = list(against_the_loss(run.log(), self._metric, bool(run.args.greater_is_better)))
         if findings or len(self._values) >= _MOST_EVALUATIONS:
             self._metric = ""
-        yield from findings
+        yield from map(run.finding_from, findings)
 
-    def _report_never_finite(self) -> Iterator[Incident]:
-        yield messages.best_metric_never_finite(self._metric, self._values[-1])
+    def _report_never_finite(self, run: Run) -> Iterator[Incident]:
+        yield run.finding_from(messages.best_metric_never_finite(self._metric, self._values[-1]))
         self._metric = ""
 
 

@@ -45,7 +45,8 @@ def load(live: Any, folder: Path, kept_base: Path | None) -> nn.Module:
     _match_dtypes(loaded, live)
     if kept_base:
         loaded.load_state_dict(load_file(kept_base), strict=False)
-    return loaded.eval()
+    loaded.eval()
+    return loaded
 
 
 def stored_state(folder: Path) -> dict[str, torch.Tensor]:

@@ -174,3 +174,22 @@ def test_a_model_that_cannot_be_probed_is_said_so(spoil, reason):
     spoil(trainer.model)
     (incident,), _ = probe(trainer)
     assert incident.code == "check_skipped" and reason in incident.message
+
+
+def test_each_remedy_ends_the_leak():
+    """Those for a model that cannot isolate, for boundaries that the collator drops, and for a numbered mask."""
+
+    def remedy(trainer):
+        return [each.message.splitlines()[-1] for each in probe(trainer)[0]]
+
+    def packed(boundaries, kind, **settings):
+        rows = write(bins(documents(random.Random(0), count=16, vocabulary=60), 32), boundaries, 32)
+        init = {"data_collator": transformers.default_data_collator} if kind == "Trainer" else {}
+        return kit.make(kind, model=kit.causal_lm(use_cache=False), data=Dataset.from_list(rows), init=init, **settings)
+
+    assert "without packing" in remedy(sft(kit.causal_lm("bloom")))[0]
+    assert remedy(sft(kit.causal_lm("bloom"), packing=False)) == []
+    assert "seq_lengths and set padding_free=True" in remedy(packed("position_ids", "SFTTrainer"))[0]
+    assert remedy(packed("seq_lengths", "SFTTrainer", padding_free=True, max_length=None)) == []
+    assert "passes position_ids and no mask" in remedy(packed("attention_mask", "Trainer"))[0]
+    assert remedy(packed("position_ids", "Trainer")) == []
