@@ -86,6 +86,7 @@ def test_a_role_that_the_template_does_not_know():
     (incident,) = said(make(tokenizer(template), chats(lambda *pair: turns(*pair, role="gpt"))))
     assert incident.code == "template_drops_content" and incident.details["roles"] == {"gpt": 16}
     assert PAIRS[0][1][:20] in incident.message
+    assert said(make(tokenizer(template), chats(lambda *pair: turns(*pair, role="assistant")))) == []
 
 
 def test_a_system_prompt_that_is_dropped_also_for_rl():
