@@ -37,10 +37,20 @@ class Forward:
         with self._autocast():
             return training_loop.plain_loss(self._trainer, self.model, self._arguments(inputs), num_items)
 
+    def training_logits(self, inputs: Mapping[str, Any]) -> torch.Tensor:
+        """The logits as a step computes them, finite or not.
+
+        A fused loss gives none, so the labels are left out where that changes nothing. An encoder-decoder model makes
+        its decoder's inputs from them, and some models take labels with `token_type_ids` for the end of a prefix.
+        """
+        if not language_model.is_seq2seq(self.model) and "token_type_ids" not in inputs:
+            inputs = _without_labels(inputs)
+        return _logits_of(self.output(inputs))
+
     def logits(self, inputs: Mapping[str, Any]) -> torch.Tensor:
         """The model's logits, in their own dtype. Labels among the inputs are left out."""
         output = self.output(_without_labels(inputs))
-        logits = logits_of(output)
+        logits = _logits_of(output)
         if not logits.amax(-1).isfinite().all():  # a model may rule tokens out with -Inf
             raise CannotCheck("the model's logits are not finite")
         return logits
@@ -76,7 +86,7 @@ class Forward:
         return torch.autocast(args.device.type, dtype, enabled=is_mixed, cache_enabled=False)
 
 
-def logits_of(output: Any) -> torch.Tensor:
+def _logits_of(output: Any) -> torch.Tensor:
     """The logits in a model's output. As a tuple, that begins with the loss if there were labels."""
     values = [output.get("logits")] if isinstance(output, Mapping) else output
     if isinstance(values, list | tuple):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..messages.check_skipped import CannotCheck, step_aside_on_error
 from ..upstream.transformers import language_model
-from .forward import Forward, logits_of
+from .forward import Forward
 
 _NEGLIGIBLE = 1e-6  # of the gradient at the watched positions themselves
 
@@ -34,8 +34,8 @@ def influence(
 
     `changed` is `inputs` with other tokens at `source`.
     """
-    before = logits_of(forward.output(inputs))[watched].float()
-    after = logits_of(forward.output(changed))[watched].float()
+    before = forward.training_logits(inputs)[watched].float()
+    after = forward.training_logits(changed)[watched].float()
     if before.isnan().any() or after.isnan().any():
         raise CannotCheck("the model's logits are not finite")
     if torch.equal(before, after):
@@ -65,7 +65,7 @@ def _gradient_of_embeddings(forward: Forward, inputs: Mapping[str, Any], watched
     with torch.enable_grad(), ExitStack() as hooks:
         for table in language_model.token_tables(forward.model):
             hooks.enter_context(table.register_forward_hook(track))
-        logits = logits_of(forward.output(inputs))[watched].float()
+        logits = forward.training_logits(inputs)[watched].float()
         with step_aside_on_error("the logits have no gradient with respect to the embedding"):
             (gradient,) = torch.autograd.grad(logits, embedded[-1], direction)
     return gradient

@@ -16,7 +16,7 @@ from ..messages.check_skipped import CannotCheck
 from ..upstream.transformers import additive, language_model
 from . import excerpts
 from .excerpts import Inputs
-from .forward import Forward, logits_of
+from .forward import Forward
 
 _ABOVE_ROUNDING = 6
 _LEAST_DISTURBANCE = 2**-13  # a GPU may multiply float32 matrices with 10 bits
@@ -146,7 +146,7 @@ class PaddingProbe:
 
     def _result(self, row: PaddedRow) -> Tensor:
         """The row's logits, without those of its padding."""
-        logits = logits_of(self._forward.output(row.inputs))[0].float()
+        logits = self._forward.training_logits(row.inputs)[0].float()
         if logits.ndim > 1 and not language_model.is_seq2seq(self._forward.model):
             if len(logits) < len(row.is_text):
                 raise CannotCheck("the model gives no logits for each token")

@@ -59,10 +59,10 @@ class DeliveredLabels(Check):
                 break
         counts = self._tally.read()
         if counts.supervised_tokens:
-            yield from self._share_of_rows(counts, is_complete=False)
-            yield from self._summary(counts)
+            yield from self._share_of_rows(run, counts, is_complete=False)
+            yield from self._summary(run, counts)
         elif counts.rows and self._needs_labels:
-            yield data_messages.no_labels_in_batches(counts.rows, is_certain=False)
+            yield run.finding_from(data_messages.no_labels_in_batches(counts.rows, is_certain=False))
 
     def on_batch(self, run: Run, batch: Any) -> None:
         self.follows_steps = self._tally.add(batch)
@@ -93,9 +93,9 @@ class DeliveredLabels(Check):
         else:
             is_complete = self._has_read_all(run)
             if is_last or is_complete or counts.rows >= _LONG_STRETCH or _is_shuffled(run):
-                yield from self._share_of_rows(counts, is_complete)
+                yield from self._share_of_rows(run, counts, is_complete)
             if is_last:
-                yield from self._summary(counts)
+                yield from self._summary(run, counts)
 
     def _has_read_all(self, run: Run) -> bool:
         """Whether a whole pass over the data was counted. For a stream, upstream also calls the whole run an epoch."""
@@ -110,10 +110,10 @@ class DeliveredLabels(Check):
         self._next_reading = self._steps + 1
         if self._none_will_come(run, rows, is_last):
             self.follows_steps = False
-            yield data_messages.no_labels_in_batches(rows, is_certain=True)
+            yield run.finding_from(data_messages.no_labels_in_batches(rows, is_certain=True))
         elif not self._has_warned and (is_last or rows >= _LONG_STRETCH):
             self._has_warned = True
-            yield data_messages.no_labels_in_batches(rows, is_certain=False)
+            yield run.finding_from(data_messages.no_labels_in_batches(rows, is_certain=False))
 
     def _none_will_come(self, run: Run, rows: int, is_last: bool) -> bool:
         """Whether batches without any label speak for the run, and are not just one stretch of sorted data."""
@@ -127,7 +127,7 @@ class DeliveredLabels(Check):
         is_half_spent = 2 * self._steps >= run.trainer.state.max_steps
         return is_whole_run and is_half_spent and rows >= _LONG_STRETCH
 
-    def _share_of_rows(self, counts: Delivered, is_complete: bool) -> Iterator[Incident]:
+    def _share_of_rows(self, run: Run, counts: Delivered, is_complete: bool) -> Iterator[Incident]:
         """Unless the count `is_complete`, a share must be over the tolerated one by more than chance."""
         tolerated = summaries.TOLERATED_LOSS * counts.rows + counts.excused_rows
         if not is_complete or counts.excused_rows:
@@ -135,14 +135,14 @@ class DeliveredLabels(Check):
         if self._has_warned or counts.rows - counts.supervised_rows <= tolerated:
             return
         self._has_warned = True
-        found = summaries.unsupervised_in_batches(counts)
+        found = run.finding_from(summaries.unsupervised_in_batches(counts))
         if not self._expected.upstream_loss:  # it may learn from such rows too
             found = found.with_severity("info")
         yield found
 
-    def _summary(self, counts: Delivered) -> Iterator[Incident]:
+    def _summary(self, run: Run, counts: Delivered) -> Iterator[Incident]:
         if self._expected.target not in (None, "class"):  # whose labels are not known to be tokens
-            yield summaries.summary_of_batches(counts)
+            yield run.finding_from(summaries.summary_of_batches(counts))
 
 
 def _is_shuffled(run: Run) -> bool:

@@ -62,7 +62,8 @@ def test_pad_equal_to_eos_masks_the_eos():
 @pytest.mark.parametrize("mask", [True, False])
 @pytest.mark.parametrize("left", [True, False])
 def test_pad_equal_to_eos_is_fine_with_the_eos_supervised(mask, left):
-    assert verdict(texts(), collator(pad=EOS, mask=mask, left=left), tokenizer("</s>")) == []
+    reads_padding = ["padding_changes_result"] * (left and not mask)
+    assert verdict(texts(), collator(pad=EOS, mask=mask, left=left), tokenizer("</s>")) == reads_padding
 
 
 def test_a_mask_that_hides_the_supervised_eos_is_fine():
@@ -107,9 +108,9 @@ def test_double_bos_warns():
     assert verdict(texts(start=(BOS,)), collator(left=True)) == []
 
 
-def test_one_token_for_bos_eos_and_padding_is_quiet():
+def test_one_token_for_bos_eos_and_padding_is_no_double_bos():
     tok = tokenizer("</s>", bos_token="</s>")
-    assert verdict(texts(start=(EOS,)), collator(pad=EOS, mask=False, left=True), tok) == []
+    assert verdict(texts(start=(EOS,)), collator(pad=EOS, mask=False, left=True), tok) == ["padding_changes_result"]
     assert verdict(texts(start=(EOS, EOS)), collator(pad=EOS), tok) == ["double_bos"]
 
 

@@ -38,6 +38,13 @@ def judge(run: Run, lesson: Lesson, inputs: Inputs | None) -> Iterator[Incident]
     if len(ids) != excerpts.count_rows(inputs):
         raise CannotCheck("the model predicts several streams of tokens")
 
+    mask = inputs.get("attention_mask")
+    if not is_seq2seq and isinstance(mask, Tensor) and mask.shape == ids.shape:
+        is_text = mask.cpu() != 0
+        can_tell &= is_text[:, :-1] & is_text[:, 1:]
+    if not can_tell.any():
+        return
+
     row = int(can_tell.sum(1).argmax())
     positions = can_tell[row].nonzero().flatten().tolist()
     watched = next(position for position in positions if position > positions[-1] - _CHANGED)
