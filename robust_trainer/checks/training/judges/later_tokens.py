@@ -35,6 +35,15 @@ def judge(run: Run, lesson: Lesson, inputs: Inputs | None) -> Iterator[Incident]
         return
     if inputs is None:
         raise CannotCheck("what your compute_loss passes to the model is not known")
+    if len(ids) != excerpts.count_rows(inputs):
+        raise CannotCheck("the model predicts several streams of tokens")
+
+    mask = inputs.get("attention_mask")
+    if not is_seq2seq and isinstance(mask, Tensor) and mask.shape == ids.shape:
+        is_text = mask.cpu() != 0
+        can_tell &= is_text[:, :-1] & is_text[:, 1:]
+    if not can_tell.any():
+        return
 
     row = int(can_tell.sum(1).argmax())
     positions = can_tell[row].nonzero().flatten().tolist()
