@@ -37,6 +37,7 @@ WarningCode = Literal[
     "eos_not_supervised",
     "eval_overlap",
     "evaluation_empty",
+    "forgetting",
     "generations_truncated",
     "interrupted",
     "labels_mismatch",

@@ -28,7 +28,7 @@ LAYERS = [
     ["runtime.files", "runtime.randomness", "messages"],
     ["upstream"],
     ["runtime"],
-    ["curves", "data", "probes", "weights", "hardware"],
+    ["curves", "data", "probes", "scores", "weights", "hardware"],
     ["guard.privacy", "guard.journal"],
     ["checks"],
     ["guard.context"],

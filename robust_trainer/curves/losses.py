@@ -1,4 +1,4 @@
-"""The rules for `not_learning`: a loss that ends far above its best, and a gradient that stays exactly 0."""
+"""`not_learning`: a loss that ends far above its best, a gradient that stays 0, or scores no better than a baseline."""
 
 from collections.abc import Iterator
 from math import log1p, prod
@@ -20,6 +20,17 @@ _ENOUGH_RISE = 0.5  # whatever the opening level
 _ZERO_NORM_STEPS = 15
 _ZERO_NORM_ROWS = 5
 _ENOUGH_SIGNAL = 0.5  # the share of an RL row's groups with signal, from which on it should have a gradient
+
+
+def no_better_than_baseline(result: str, figures: str, cause: str, advice: str) -> Incident:
+    """For a model whose scores on fixed rows have failed in the way that `result` names."""
+    problems = {
+        "worse": "the model ends worse than it began",
+        "unmoved": "the model ends no better than it began",
+        "format": "the model has learned the format of the answers, and not how they follow from their prompts",
+    }
+    problem = problems.get(result, "the model ends no better than one that ignores its input")
+    return finding("not_learning", f"{problem}: {figures}\n{advice}", cause="scores", result=result, likely=cause)
 
 
 def loss_rose(log: Log, facts: Facts) -> Iterator[Incident]:

@@ -1,0 +1,1 @@
+"""Scores the same few rows before and after training, and judges the model against a baseline."""
