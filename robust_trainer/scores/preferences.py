@@ -35,7 +35,7 @@ class _Pair(NamedTuple):
 
 
 class PreferenceScorer(Scorer):
-    """A reward model gives an answer a score. DPO's score is how much likelier the answer has become since the start."""
+    """A reward model gives an answer a score. In DPO, that is how much likelier the answer has become."""
 
     def __init__(self, trainer: Trainer, rows: StoredRows) -> None:
         self._trainer = trainer

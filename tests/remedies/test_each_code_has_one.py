@@ -95,6 +95,13 @@ APPLIED = {
         "completions_identical": ["test_check_names_greedy_sampling_and_the_remedy_gives_rewards_that_differ"],
         "reference_mismatch": ["test_the_base_without_the_trained_adapter_and_the_merge_that_mends_it"],
     },
+    "checks/training/test_scores.py": {
+        "forgetting": ["test_forgetting_and_the_lower_rate_that_spares_the_model"],
+        "not_learning": [
+            "test_a_classifier_is_judged_against_its_labels",
+            "test_a_language_model_is_judged_against_its_start",
+        ],
+    },
     "checks/training/test_settings.py": {
         "setting_ineffective": [
             "test_the_remedy_gives_a_warm_up_that_reaches_the_rate",
@@ -117,7 +124,6 @@ NOT_APPLIED = {
     "device_mismatch": HARDWARE,
     "no_reward_signal": OWN_CODE,
     "non_finite_loss": NOTHING_TO_DO,
-    "not_learning": "its one setting is applied as for `diverged`: a new run at a lower rate",
     "policy_collapsed": "a lower rate, a higher beta and other weights are directions to try, with no certain result",
     "rehearsal": NOTHING_TO_DO,
     "rehearsal_failed": OWN_CODE,
@@ -125,6 +131,7 @@ NOT_APPLIED = {
     "reward_function_dead": OWN_CODE,
     "rolled_back": "its remedy is that of the incident before it",
     "rollout_mismatch": "its setting acts only with vLLM, which needs a GPU",
+    "scores": NOTHING_TO_DO,
     "spike": NOTHING_TO_DO,
     "stalled": "a test of a higher stall_seconds would be a race against the clock",
     "step_retried": HARDWARE,
