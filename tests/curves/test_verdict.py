@@ -102,8 +102,8 @@ def test_scores_from_before_a_resume_do_not_count():
         ("labels_shifted", "cannot tell", "cannot tell"),
         ("run_crashed", "cannot tell", "cannot tell"),
         ("a_code_of_a_later_release", "cannot tell", "cannot tell"),
-        ("not_learning", "did not learn", "learned"),
-        ("weights_unchanged", "did not learn", "learned"),
+        ("not_learning", "cannot tell", "learned"),  # where the log shows that it did
+        ("weights_unchanged", "cannot tell", "learned"),  # where the log shows that it did
     ],
 )
 def test_what_a_warning_does(code, with_log, with_scores):
@@ -112,6 +112,12 @@ def test_what_a_warning_does(code, with_log, with_scores):
     assert (code in report()["figures"]) == (with_log != "learned")
     scored("learned")
     assert outcome_for() == with_scores
+
+
+@pytest.mark.parametrize("code", ["not_learning", "weights_unchanged"])
+def test_a_warning_that_nothing_contradicts_refutes_the_run(code):
+    write_incident(code, 400, "warning")
+    assert outcome_for(log(loss=2.0)) == "did not learn"
 
 
 def test_a_rollback_undoes_only_the_divergence_before_it():
