@@ -11,7 +11,7 @@ from typing import Any, Literal
 from .incidents import DEFAULT_SEVERITY, KNOWN_CODES, SEVERITIES
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-_CHOICES = {"on_non_finite": ("skip", "raise", "log"), "on_spike": ("log", "skip")}
+_CHOICES = {"on_non_finite": ("skip", "raise", "log"), "on_spike": ("log", "skip"), "samples": ("file", "tracker", "off")}
 _MINIMUM = {"max_consecutive_skips": 1, "max_rollbacks": 0}
 _LEVELS = ("ignore", *SEVERITIES)
 _ALIKE = 0.9  # a code this similar to a built-in one is taken for a slip
@@ -82,6 +82,9 @@ class GuardConfig:
         mend (`bool`, defaults to `True`):
             Mend the wrong results that upstream's own code or defaults give. Off, they are warnings, and the run is
             stock's.
+        samples (`str`, defaults to `"file"`):
+            Where the model's replies before and after training go: to a private `"file"` in `output_dir`, to the
+            `"tracker"` too, or `"off"`, which generates none. They hold text from the dataset.
     """
 
     enabled: bool = _setting("enabled", True)
@@ -97,6 +100,7 @@ class GuardConfig:
     split_on_oom: bool = _setting("split_on_oom", True)
     stall_seconds: float | None = _setting("stall_seconds", None)
     mend: bool = _setting("mend", True)
+    samples: Literal["file", "tracker", "off"] = _setting("samples", "file")
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self)):

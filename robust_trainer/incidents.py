@@ -58,6 +58,7 @@ WarningCode = Literal[
     "policy_collapsed",
     "reference_mismatch",
     "replicas_diverged",
+    "replies_degenerate",
     "resume_incomplete",
     "resume_mismatch",
     "reward_function_dead",

@@ -87,6 +87,9 @@ class Run:
         codes: The codes of the check that has this view, with their default severities.
         cache: The results of `once`.
         warned_of: The codes of the run's warnings so far.
+        found_at_end: What the checks before this one have yielded in `on_end`, which is not recorded yet.
+        run_id: Gives the run's id, which a resumed run keeps.
+        is_tracked: Tells whether a tracker is on, or has been in this run.
     """
 
     trainer: Trainer
@@ -102,6 +105,9 @@ class Run:
     codes: Mapping[str, Severity] = field(default_factory=dict)
     cache: dict[object, Any] = field(default_factory=dict)
     warned_of: Collection[str] = ()
+    found_at_end: list[Incident] = field(default_factory=list)
+    run_id: Callable[[], str] = lambda: ""
+    is_tracked: Callable[[], bool] = lambda: False
 
     @property
     def model(self) -> nn.Module:

@@ -160,6 +160,8 @@ class Runner:
         for active in self._by_hook.get(hook, ()):
             if active.check.follows_steps or hook not in _STEP_HOOKS:
                 found += self._collect(active, step, getattr(active.check, hook), active.run, *args)
+            if hook == "on_end":
+                self._run.found_at_end[:] = found
         return found
 
     def _collect(self, active: _ActiveCheck, step: int, produce: Callable[..., Findings], *args: Any) -> list[Incident]:

@@ -5,7 +5,7 @@ A sparse reward leaves most groups without signal and still trains, so no single
 `wasted_compute` is the rule over the whole log for a run that has some signal, but little.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from math import isfinite, sqrt
 from typing import Any, NamedTuple
@@ -39,13 +39,25 @@ _ROWS_FOR_NOISE = 4
 _ENDING = 0.25  # of the steps, for the reward that the message names
 
 
+class Completion(NamedTuple):
+    """A completion with its prompt, as text, and the weighted sum of its rewards."""
+
+    prompt: str
+    text: str
+    reward: float
+
+
 class Rollout(NamedTuple):
-    """The counts of one generation of GRPO or RLOO, over all ranks. `truncated` is `None` where TRL does not tell."""
+    """The counts of one generation of GRPO or RLOO, over all ranks. `truncated` is `None` where TRL does not tell.
+
+    `read` gives this rank's completions whose rewards are finite. Calling it makes the host wait for the device.
+    """
 
     groups: int
     groups_with_signal: float  # those whose rewards differ
     completions: int
     truncated: float | None  # those that hit the length limit
+    read: Callable[[], list[Completion]] = list
 
 
 @dataclass

@@ -28,11 +28,11 @@ def exchanges(trainer: Trainer, rows: Sequence[Document]) -> list[Exchange]:
     """The first exchange of each row. A chat whose prompts are not masked is split where its template opens a reply."""
     if language_model.is_seq2seq(trainer.model):
         return [Exchange(prompt=row.ids, answer=row.learnt[:_ANSWER_TOKENS]) for row in rows if len(row.learnt)]
-    opening = _reply_opening(trainer)
+    opening = reply_opening(trainer)
     stop = getattr(tokenizer_of(trainer), "eos_token_id", None)
     found = []
     for row in rows:
-        start = _answer_start(row, opening)
+        start = answer_start(row, opening)
         if start is None:
             continue
         answer = row.ids[start : start + _ANSWER_TOKENS]
@@ -78,7 +78,8 @@ def shared_end(texts: Sequence[Array]) -> int:
     return shared_start([text[::-1] for text in texts])
 
 
-def _answer_start(row: Document, opening: list[int]) -> int | None:
+def answer_start(row: Document, opening: list[int]) -> int | None:
+    """Where the row's first answer begins, by its mask or else by `opening`; `None` for plain text."""
     labelled = np.flatnonzero(row.labels >= 0)
     if not len(labelled):
         return None
@@ -93,7 +94,7 @@ def _answer_start(row: Document, opening: list[int]) -> int | None:
     return int(places[0]) + len(opening)
 
 
-def _reply_opening(trainer: Trainer) -> list[int]:
+def reply_opening(trainer: Trainer) -> list[int]:
     """The tokens that the chat template adds to ask for a reply."""
     tokenizer = tokenizer_of(trainer)
     if tokenizer is None or not chat.has_template(trainer):

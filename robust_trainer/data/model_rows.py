@@ -17,9 +17,10 @@ from .sample import Document, documents_in, spread
 _ROWS = 64
 
 
-def stored_pairs(trainer: Trainer) -> list[Document] | None:
+def stored_pairs(trainer: Trainer, dataset: Any = None) -> list[Document] | None:
     """A sample of an encoder-decoder model's stored rows; `None` where only the batches can tell what it gets."""
-    dataset = trainer.train_dataset
+    if dataset is None:
+        dataset = trainer.train_dataset
     table = token_table(dataset)
     columns = {"input_ids", "labels"}
     if table is None or not columns <= table.types.keys() & expectations(trainer).model_columns(dataset):

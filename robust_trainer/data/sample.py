@@ -50,9 +50,13 @@ def learns_tokens(trainer: Trainer) -> bool:
     return writes and not is_rl(trainer) and trainer.train_dataset is not None
 
 
-def stored_documents(trainer: Trainer) -> list[Document] | None:
-    """A sample of the stored training documents; `None` where only the batches can tell what the model gets."""
-    dataset = trainer.train_dataset
+def stored_documents(trainer: Trainer, dataset: Any = None) -> list[Document] | None:
+    """A sample of the stored documents; `None` where only the batches can tell what the model gets.
+
+    They are those of the training set, unless another `dataset` is given.
+    """
+    if dataset is None:
+        dataset = trainer.train_dataset
     if not collation.collates_labels(trainer):
         if not is_stored(dataset):
             return []

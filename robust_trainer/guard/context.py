@@ -179,6 +179,8 @@ class Context:
             is_preview=is_preview,
             is_rehearsal=is_rehearsal,
             warned_of=self.memory.history.warnings,
+            run_id=lambda: journal.history.run,
+            is_tracked=journal.is_tracked,
         )
         return Runner(run, journal, self.memory.checks, self.memory.surveyor)
 

@@ -19,7 +19,7 @@ from ..config import GuardConfig
 from ..incidents import INCIDENTS_FILE, INCIDENTS_FORMAT, Code, Incident, Severity, TrainingFault, as_json, fault
 from ..runtime.text import printable
 from ..upstream.transformers.trackers import has_tracker_run
-from .privacy import remove_data_from_file, without_data
+from .privacy import remove_data_from_file, remove_data_from_replies, without_data
 
 if TYPE_CHECKING:  # the report reads this module, and imports no torch
     from ..runtime.ranks import Ranks
@@ -253,6 +253,8 @@ class Journal:
         """Takes the dataset's text out of the lines that were written before a tracker was on."""
         if self.is_main and not self.history.file_cleared and self.is_tracked():
             with suppress(OSError):
+                if self.config.samples != "tracker":
+                    remove_data_from_replies(self.output_dir)
                 remove_data_from_file(self.output_dir / INCIDENTS_FILE)
                 self.history.file_cleared = True
 

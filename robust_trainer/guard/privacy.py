@@ -16,6 +16,7 @@ from typing import Any
 
 from ..incidents import INCIDENTS_FILE, Code, Incident
 from ..runtime.files import LOG_FILE, STATUS_FILE, replacing
+from ..runtime.replies_file import REPLIES_FILE, Replies
 
 PAGE_MARK = '<meta name="generator" content="robust-trainer report">'
 _HEAD = 512  # bytes
@@ -94,6 +95,17 @@ def remove_data_from_file(file: Path) -> None:
         draft.write_bytes(after)
 
 
+def remove_data_from_replies(folder: Path) -> None:
+    """Rewrites the folder's file of replies without their text. One that cannot be read is deleted."""
+    try:
+        replies = Replies.read(folder)
+    except (OSError, ValueError):
+        (folder / REPLIES_FILE).unlink(missing_ok=True)
+        return
+    if not replies.text_left_out:
+        replies.without_text().write(folder)
+
+
 def _line_without_data(line: bytes) -> bytes:
     """A line that was cut off cannot be read, and may end inside a row, so it is dropped."""
     try:
@@ -106,8 +118,8 @@ def _line_without_data(line: bytes) -> bytes:
 
 
 def private_files(folder: Path) -> Iterator[str]:
-    """Patterns, from `folder` down, for the journals and for the pages of `report`, whose names are the user's."""
-    for name in (INCIDENTS_FILE, f"{STATUS_FILE}*", LOG_FILE):
+    """Patterns, from `folder` down, for the journals, the replies, and the pages of `report` by any name."""
+    for name in (INCIDENTS_FILE, f"{STATUS_FILE}*", LOG_FILE, REPLIES_FILE):
         yield from (name, f"*/{name}")
     for page in folder.rglob("*.htm*"):
         with suppress(OSError), page.open("rb") as stream:

@@ -55,6 +55,13 @@ class Forward:
             raise CannotCheck("the model's logits are not finite")
         return logits
 
+    def generated(self, arguments: Mapping[str, Any]) -> torch.Tensor:
+        """What the model's `generate` returns for these arguments, whose tensors may be on any device."""
+        model: Any = self.model
+        with step_aside_on_error("the model does not generate from the probe's prompts"), self._autocast():
+            tokens: torch.Tensor = model.generate(**self.on_device(arguments))
+        return tokens
+
     def epsilon(self) -> float:
         """The relative rounding of the coarsest dtype that the model computes in."""
         dtypes = {weight.dtype for weight in self.model.parameters() if weight.is_floating_point()}

@@ -73,7 +73,7 @@ def log_probabilities(forward: Forward, row: Document) -> torch.Tensor:
         ids = ids[: end - 1]
         places = places - 1
     from_end = (places - len(ids)).tolist()  # a soft prompt puts positions in front
-    with _head_only_at(model, from_end) as calls:
+    with head_only_at(model, from_end) as calls:
         logits = forward.logits(_inputs(model, ids))[0]
     if not calls:
         logits = logits[from_end]
@@ -125,7 +125,7 @@ def _normalised(logits: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def _head_only_at(model: nn.Module, positions: list[int]) -> Iterator[list[bool]]:
+def head_only_at(model: nn.Module, positions: list[int]) -> Iterator[list[bool]]:
     """Hands the head only these positions. The list stays empty if the model computes its logits in another way."""
     calls: list[bool] = []
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..curves.rollouts import Rollout
+from ..curves.rollouts import Completion, Rollout
 from ..data.search import RowSearch
 from ..guard.context import Context
 from ..incidents import Incident
@@ -57,7 +57,7 @@ class ScoredRollout:
         raw: This rank's rewards before the repair.
         faulty: Which of them were NaN or Inf, as opposed to finite or `None`.
         completions: This rank's, like the dataset's `rows` that they answer.
-        functions: The names of the reward functions.
+        functions: The names of the reward functions, which have these `weights`.
         groups: Their number over all ranks, like `groups_with_signal` and `truncated_share`.
     """
 
@@ -66,6 +66,7 @@ class ScoredRollout:
     completions: list[Any]
     rows: list[Any]
     functions: list[str]
+    weights: torch.Tensor
     groups: int
     groups_with_signal: torch.Tensor
     truncated_share: float | None
@@ -73,6 +74,16 @@ class ScoredRollout:
     def fault_count(self) -> torch.Tensor:
         """How many of this rank's completions got a non-finite reward."""
         return self.faulty.any(1).sum()
+
+    def read(self) -> list[Completion]:
+        """This rank's completions, less those without a reward or with one that is not finite."""
+        totals = (self.raw * self.weights).nansum(1).tolist()
+        unusable = (self.faulty.any(1) | self.raw.isnan().all(1)).tolist()
+        return [
+            Completion(prompt=_text(row.get("prompt", "")), text=_text(completion), reward=total)
+            for row, completion, total, is_unusable in zip(self.rows, self.completions, totals, unusable, strict=False)
+            if not is_unusable
+        ]
 
     def incidents(self, search: RowSearch | None) -> Iterator[Incident]:
         """One `non_finite_reward` for each function that failed on this rank. An evaluation has no `search`."""
@@ -146,6 +157,7 @@ class Rewards:
             completions=completions,
             rows=Argument.SCORED_ROWS.of(args, kwargs),
             functions=trainer.reward_func_names,
+            weights=weights.clone(),
             groups=len(repaired) // group_size,
             groups_with_signal=groups_with_signal(repaired, weights, group_size),
             truncated_share=rl.truncated_share(trainer),
@@ -195,7 +207,7 @@ class RolloutCounter:
             self.latest = (self.latest or 0) + 1
             self.has_reward_signal = with_signal > 0
             self._meter.add_rewards(faults, completions)
-            checks.call("on_rollout", step, Rollout(rollout.groups, with_signal, completions, truncated))
+            checks.call("on_rollout", step, Rollout(rollout.groups, with_signal, completions, truncated, rollout.read))
             if faults:
                 found = [each.at_step(step) for each in rollout.incidents(self._context.rows)]
                 self._context.journal.record(*found, local=True)

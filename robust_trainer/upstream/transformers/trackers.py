@@ -1,8 +1,14 @@
-"""Whether an experiment tracker is on. Most trackers upload the console, and some can upload all of `output_dir`."""
+"""Whether an experiment tracker is on, and how to send it a table.
 
+Most trackers upload the console, and some can upload all of `output_dir`.
+"""
+
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from ...runtime.text import printable
 
 _LOCAL_INTEGRATIONS = ("tensorboard", "codecarbon")
 
@@ -40,3 +46,35 @@ def _has_run(library: str) -> bool:
         return _CURRENT_RUN[library](sys.modules[library]) is not None
     except Exception:  # a release that answers in another way may well be running
         return True
+
+
+def send_table(trainer: Any, name: str, rows: list[dict[str, str]]) -> None:
+    """Sends rows of text to each of TensorBoard, W&B, MLflow and trackio that is on."""
+    from transformers.integrations import TensorBoardCallback
+
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, TensorBoardCallback) and callback.tb_writer is not None:
+            callback.tb_writer.add_text(name, _as_code_block(rows), trainer.state.global_step)
+    columns = {title: [row[title] for row in rows] for title in rows[0]}
+    if wandb := _running("wandb"):
+        table = wandb.Table(columns=list(columns), data=[list(row.values()) for row in rows])
+        wandb.log({name: table}, commit=False)  # it joins the run's last log, so that W&B counts no further step
+    if mlflow := _running("mlflow"):
+        mlflow.log_table(data=columns, artifact_file=f"{name}.json")
+    if trackio := _running("trackio"):
+        pandas = importlib.import_module("pandas")  # datasets depends on it
+        trackio.log({name: trackio.Table(dataframe=pandas.DataFrame(columns))})
+
+
+def _running(library: str) -> Any:
+    """The library's module, if it has a run."""
+    module = sys.modules.get(library)
+    if module is None or not _has_run(library):
+        return None
+    return module
+
+
+def _as_code_block(rows: list[dict[str, str]]) -> str:
+    """TensorBoard reads text as Markdown, in which only an indented block stays as it is."""
+    blocks = ["\n".join(f"    {title}: {printable(cell)}" for title, cell in row.items()) for row in rows]
+    return "\n\n".join(blocks)
