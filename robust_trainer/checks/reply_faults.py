@@ -72,12 +72,15 @@ class Judge:
         return None
 
     def _says_nothing(self) -> Fault | None:
-        empty = sum(self.is_empty(Written(tokens=each.answer.tolist(), stopped=True)) for each in self.questions)
         spoke = self._was_pretrained() and not any(each.is_empty for each in self.before)
-        if empty >= _MOSTLY * len(self.questions) or not (spoke or self._has_had_time()):
+        if not (spoke or self._has_had_time()):
             return None
         count = self._confirmed(self.is_empty, _TOKENS_OF_NOTHING)
         if not count:
+            return None
+        short = (each.answer.tolist() for each in self.questions if len(each.answer) < _TOKENS_OF_NOTHING)
+        empty = sum(self.is_empty(Written(tokens=answer, stopped=True)) for answer in short)
+        if empty >= _MOSTLY * len(self.questions):
             return None
         problem = f"the trained model says nothing: it stops at once after each of {count} prompts."
         if empty:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..upstream.kinds import Trainer, tokenizer_of
+from ..upstream.kinds import Trainer, is_preference, tokenizer_of
 from ..upstream.transformers import collation, language_model
 from ..upstream.trl import chat
 from .exchanges import answer_start, reply_opening, shared_start
@@ -40,6 +40,20 @@ class Question(NamedTuple):
         return zlib.crc32(self.prompt.astype("<i8").tobytes())
 
 
+class _Form(NamedTuple):
+    """What tells a prompt from its answer.
+
+    Attributes:
+        opening: The tokens that the chat template adds to ask for a reply.
+        header: The part of them that a finished reply has too. To ask for one, a template may add a tag for thinking.
+        masks_prompts: Each row has a prompt, so that even a single masked token is one.
+    """
+
+    opening: Array
+    header: Array
+    masks_prompts: bool
+
+
 def evaluation_rows(trainer: Trainer) -> list[Document]:
     """A sample of the first evaluation set, if its rows are stored as the model gets them."""
     dataset = trainer.eval_dataset
@@ -69,9 +83,8 @@ def questions(trainer: Trainer, rows: Sequence[Document], stops: Collection[int]
         found = [_of_pair(row, stops, pad, longest) for row in rows]
     else:
         longest = max((len(row.ids) for row in rows), default=0)
-        opening = np.array(reply_opening(trainer), np.int64)
-        header = _reply_header(trainer, opening)
-        found = [_of_text(row, stops, pad, longest, opening, header) for row in rows]
+        form = _form(trainer)
+        found = [_of_text(row, stops, pad, longest, form) for row in rows]
     distinct = list({each.key: each for each in found if len(each.prompt)}.values())
     if not distinct:
         return []
@@ -94,23 +107,29 @@ def _of_pair(row: Document, stops: Collection[int], pad: int | None, longest: in
     )
 
 
-def _of_text(
-    row: Document, stops: Collection[int], pad: int | None, longest: int, opening: Array, header: Array
-) -> Question:
+def _form(trainer: Trainer) -> _Form:
+    opening = np.array(reply_opening(trainer), np.int64)
+    masks_prompts = is_preference(trainer) or bool(getattr(trainer, "completion_only_loss", False))
+    return _Form(opening=opening, header=_reply_header(trainer, opening), masks_prompts=masks_prompts)
+
+
+def _of_text(row: Document, stops: Collection[int], pad: int | None, longest: int, form: _Form) -> Question:
     padding = _leading((row.ids == pad) & (row.labels < 0))
     if padding > 1:  # a single pad token in front may be the start token too
         row = Document(ids=row.ids[padding:], labels=row.labels[padding:])
     else:
         padding = 0
-    start = answer_start(row, header.tolist())
+    start = answer_start(row, form.header.tolist())
+    if start is None and form.masks_prompts and row.labels[0] < 0:
+        start = 1
     is_plain_text = start is None
     if start is None:
         start = min(len(row.learnt) // 2, _LONGEST_START)
     prompt = row.ids[:start]
     end = start + _leading((row.labels[start:] >= 0) & ~np.isin(row.ids[start:], list(stops)))
-    if (place := _header_near(row.ids, header, start)) is not None and not is_plain_text:
-        prompt = np.concatenate([row.ids[:place], opening])
-        start = place + len(header)
+    if (place := _header_near(row.ids, form.header, start)) is not None and not is_plain_text:
+        prompt = np.concatenate([row.ids[:place], form.opening])
+        start = place + len(form.header)
     ends = end < len(row.ids) and row.labels[end] >= 0
     return Question(
         prompt=prompt,
@@ -136,7 +155,6 @@ def _header_near(ids: Array, header: Array, start: int) -> int | None:
 
 
 def _reply_header(trainer: Trainer, opening: Array) -> Array:
-    """The part of `opening` that a finished reply has too. To ask for one, a template may add more, such as a tag."""
     tokenizer = tokenizer_of(trainer)
     if tokenizer is None or not len(opening):
         return opening

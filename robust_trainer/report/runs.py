@@ -10,6 +10,7 @@ from ..curves.log import Log
 from ..incidents import INCIDENTS_FILE, SEVERITIES, Incident
 from ..monitor.status import Status
 from ..runtime.files import LOG_FILE, STATUS_FILE
+from ..runtime.replies_file import REPLIES_FILE, Replies
 from ..upstream.transformers import layout
 from ..upstream.transformers.layout import TRAINER_STATE
 from .files import RECORD_FILES, Record, UnusableInput, read_copied_log, read_incidents, read_log
@@ -29,6 +30,7 @@ class RunFiles:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     status: Status | None = None
+    replies: Replies | None = None
 
     @property
     def severity(self) -> dict[str, str]:
@@ -92,6 +94,7 @@ def _latest(path: Path, folder: Path) -> RunFiles:
     checkpoints = _checkpoints_in(folder)
     run.status = _status(folder, checkpoints, run)
     run_id = run.status.run if run.status else _latest_run_id(folder, records, checkpoints)
+    run.replies = _replies(folder, run_id, run)
     own_records = [record for record in records if record.run == run_id]
     run.incidents = [record.incident for record in own_records]
     run.checkpoints = _checkpoints_of(run_id, checkpoints, run.incidents)
@@ -131,6 +134,21 @@ def _records(folder: Path, run: RunFiles) -> list[Record]:
         noun = "lines" if damaged > 1 else "line"
         run.notes.append(f"{damaged} damaged {noun} of {path} could not be read.")
     return records
+
+
+def _replies(folder: Path, run_id: str | None, run: RunFiles) -> Replies | None:
+    """The replies in the folder, unless they are another run's. A damaged file is noted in `run`."""
+    path = folder / REPLIES_FILE
+    if not path.is_file():
+        return None
+    try:
+        replies = Replies.read(folder)
+    except ValueError as error:
+        run.notes.append(f"{path} was left out, because {error}.")
+        return None
+    if replies.run != run_id:
+        return None
+    return replies
 
 
 def _status(folder: Path, checkpoints: list[Checkpoint], run: RunFiles) -> Status | None:
