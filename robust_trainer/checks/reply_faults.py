@@ -29,7 +29,7 @@ _SCORED_ROWS = 4
 _UNLIKELY_STOP = 0.01
 _LEARNT_LOSS = 0.5  # of the loss of chance
 _MOSTLY = 0.5
-_COMMONEST_ANSWER = 0.6  # where one answer has a larger share, always giving it may be the best that can be done
+_COMMONEST_ANSWER = 0.75  # where one answer has a larger share, always giving it may be the best that can be done
 _OVERRUN = 2  # times the length of the longest reply before training
 _TOKENS_OF_NOTHING = 4  # it may be white space
 
@@ -66,7 +66,7 @@ class Judge:
         """The first fault that is confirmed."""
         if len(self.questions) < _FEWEST_PROMPTS or any(each.is_plain_text for each in self.questions[:_MOST_PROMPTS]):
             return None  # plain text has no end, and any model may loop in it
-        found = self._says_nothing() or self._always_the_same() or self._never_stops() or self._repeats_itself()
+        found = self._says_nothing() or self._always_the_same() or self._repeats_itself() or self._never_stops()
         if found and self._predicts_the_answers():
             return found
         return None
@@ -94,9 +94,10 @@ class Judge:
         if not first.stopped or self.is_empty(first) or not has_had_time:
             return None
         count = self._confirmed(lambda reply: reply == first, len(first.tokens) + 1)
-        answers = Counter(tuple(each.answer) for each in self.questions[:count])
-        if not count or max(answers.values()) > _COMMONEST_ANSWER * count:
+        asked = self.questions[:count]
+        if not count or max(_commonest_share(asked), _commonest_share(self.questions)) > _COMMONEST_ANSWER:
             return None
+        answers = {tuple(each.answer) for each in asked}
         problem = (
             f"the trained model gives the same reply to each of {count} prompts, "
             f"whose rows want {len(answers)} different answers."
@@ -189,3 +190,9 @@ class Judge:
         if is_preference(self.run.trainer):
             return "Raise beta or lower learning_rate, which keeps the model nearer to its reference."
         return "Check that the training rows have the form of these prompts and end as their answers do."
+
+
+def _commonest_share(questions: Sequence[Question]) -> float:
+    """The share of these questions that want the commonest of their answers."""
+    counts = Counter(tuple(each.answer) for each in questions)
+    return max(counts.values()) / len(questions)

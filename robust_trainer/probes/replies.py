@@ -22,6 +22,7 @@ _FEWEST_NEW_TOKENS = 16
 # The pass over the prompts cannot be interrupted, so a batch has at most this many of their tokens, or one prompt.
 _PROMPT_TOKENS_ON_CPU = 512
 _PROMPT_TOKENS = 4096
+_NEGLIGIBLE_CACHE = 2**18  # numbers, which is less than the block that a GPU allocates at once
 _FEWEST_REPEATS = 4
 _SHORTEST_LOOP = 12  # tokens, with all its repeats
 
@@ -68,7 +69,7 @@ def _tokens_that_fit(trainer: Trainer, questions: Sequence[Question]) -> float:
     logits = 2 * (language_model.vocabulary(model) or 0)  # with their gradient
     activations = trainer.args.per_device_train_batch_size * row * (cached / 2 + logits)
     gradients = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    return float(activations + gradients) / cached
+    return float(max(activations + gradients, _NEGLIGIBLE_CACHE)) / cached
 
 
 def _positions(model: Any) -> int:

@@ -56,6 +56,12 @@ APPLIED = {
         "generations_truncated": ["test_generations_that_are_cut_off_until_the_limit_is_raised"]
     },
     "checks/data/test_templates.py": {"template_drops_content": ["test_a_role_that_the_template_does_not_know"]},
+    "checks/training/test_replies.py": {
+        "replies_degenerate": [
+            "test_empty_answers_that_silence_the_model_and_filtering_them",
+            "test_an_adapter_that_cannot_teach_the_stop_token_and_training_the_head",
+        ]
+    },
     "checks/model/test_remedies.py": {
         "adapter_misconfigured": [
             "test_the_suggested_spelling_adapts_just_that_module",

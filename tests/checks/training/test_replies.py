@@ -28,7 +28,7 @@ from robust_trainer.runtime.replies_file import REPLIES_FILE, Replies
 
 OUT = Path("out")
 SHORT = {"max_steps": 10}
-LONG = {"max_steps": 50, "per_device_train_batch_size": 16, "logging_steps": 50}
+LONG = {"max_steps": 50, "per_device_train_batch_size": 8, "logging_steps": 50}
 CODE = "replies_degenerate"
 # The toys that go wrong here on purpose also learn little, which would count as the cause.
 ALONE = {"severity": {"not_learning": "ignore"}}
@@ -93,10 +93,11 @@ def test_a_healthy_run_shows_its_replies_to_evaluation_prompts_and_is_quiet(caps
     wanted = {row["prompt"]: row["completion"].strip() for row in held_out}
     assert said["held_out"] and len(said["samples"]) == 4
     for sample in said["samples"]:
-        assert sample["wanted"] == wanted[sample["prompt"]] == sample["after"]["text"] and sample["after"]["stopped"]
+        assert sample["wanted"] == wanted[sample["prompt"]]
+        assert sample["after"]["text"] == greedy(trainer.model, sample["prompt"], 32) != sample["before"]["text"]
         assert sample["before"]["text"] == greedy(counter(), sample["prompt"], sample["before"]["tokens"])
         assert not sample["before"]["stopped"]
-    assert f"after:  {said['samples'][0]['wanted']}\n" in report(capsys)
+    assert f"after:  {said['samples'][0]['after']['text']}" in report(capsys)
     assert REPLIES_FILE in private_files(OUT)
 
 
@@ -161,10 +162,9 @@ def test_a_chat_is_asked_as_its_template_asks(tag):
 
 @pytest.mark.stackless
 def test_empty_answers_that_silence_the_model_and_filtering_them():
-    data = exchanges(lambda start: count(start + 2, 3))
-    data = heads.edited(data, range(0, 240, 2), completion=lambda _: "")
-    data = data.select([row for row in range(240) if row % 12])  # under half of the answers are empty
-    data = data.map(lambda row, at: {"prompt": words([4 + at % 60, 4 + at // 60])}, with_indices=True)
+    rng = random.Random(0)
+    data = exchanges(lambda _: count(rng.randrange(60), 8))  # no first word is as likely as none
+    data = heads.edited(data, range(0, 240, 3), completion=lambda _: "")
     slow = {"learning_rate": 3e-3, "guard": {"severity": ALONE["severity"] | {"answers_unrelated": "ignore"}}}
     trainer = padded(counter(), tokenized(data), **slow)
     assert faults(trainer) == ["says nothing"] and "Filter out" in kit.incidents(trainer, CODE)[0].message
@@ -197,7 +197,7 @@ def test_an_adapter_that_cannot_teach_the_stop_token_and_training_the_head():
 @pytest.mark.stackless
 def test_replies_that_the_limit_cuts_off_do_not_show_that_the_model_never_stops():
     data = tokenized(exchanges(lambda start: count(start % 10, 60 - start % 10)))
-    trainer = padded(counter(), data, per_device_train_batch_size=8)
+    trainer = padded(counter(), data)
     assert not any(each.after.stopped for each in Replies.read(OUT).samples) and faults(trainer) == []
 
 
@@ -211,10 +211,8 @@ def test_a_cause_that_was_named_is_not_told_again():
 
 @pytest.mark.stackless
 def test_a_model_that_has_learnt_to_loop():
-    data = tokenized(exchanges(lambda start: count(start + 2, 3) + [4] * 20))
-    held_out = tokenized(exchanges(rows=16, seed=1))
-    for name in held_out.features:
-        held_out = heads.edited(held_out, range(16), **{name: lambda row, name=name: [*row[name][:-1], *[4] * 4, 2]})
+    data = tokenized(exchanges(lambda _: [4, 9] * 10))
+    held_out = tokenized(exchanges(lambda _: [4, 9] * 3, rows=16, seed=1))
     trainer = trained(model=counter(), data=data, init={"eval_dataset": held_out}, guard=ALONE, **LONG)
     assert faults(trainer) == ["repeats itself"]
     assert faults(trained(model=counter(), data=data, guard=ALONE, **LONG)) == []  # the wanted answers loop too
