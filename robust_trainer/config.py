@@ -11,7 +11,11 @@ from typing import Any, Literal
 from .incidents import DEFAULT_SEVERITY, KNOWN_CODES, SEVERITIES
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-_CHOICES = {"on_non_finite": ("skip", "raise", "log"), "on_spike": ("log", "skip"), "samples": ("file", "tracker", "off")}
+_CHOICES = {
+    "on_non_finite": ("skip", "raise", "log"),
+    "on_spike": ("log", "skip"),
+    "samples": ("file", "tracker", "off"),
+}
 _MINIMUM = {"max_consecutive_skips": 1, "max_rollbacks": 0}
 _LEVELS = ("ignore", *SEVERITIES)
 _ALIKE = 0.9  # a code this similar to a built-in one is taken for a slip

@@ -26,10 +26,10 @@ _ENOUGH_STEPS = 50  # to learn the form of an answer
 _FEWEST_PROMPTS = 8
 _MOST_PROMPTS = 16
 _SCORED_ROWS = 4
-_UNLIKELY_STOP = 0.01
+_UNLIKELY_STOP = 0.001  # less than a model gives that knows only how long answers are
 _LEARNT_LOSS = 0.5  # of the loss of chance
 _MOSTLY = 0.5
-_COMMONEST_ANSWER = 0.75  # where one answer has a larger share, always giving it may be the best that can be done
+_COMMONEST_ANSWER = 0.75  # where one answer has this share, always giving it may be the best that can be done
 _OVERRUN = 2  # times the length of the longest reply before training
 _TOKENS_OF_NOTHING = 4  # it may be white space
 
@@ -95,7 +95,7 @@ class Judge:
             return None
         count = self._confirmed(lambda reply: reply == first, len(first.tokens) + 1)
         asked = self.questions[:count]
-        if not count or max(_commonest_share(asked), _commonest_share(self.questions)) > _COMMONEST_ANSWER:
+        if not count or max(_commonest_share(asked), _commonest_share(self.questions)) >= _COMMONEST_ANSWER:
             return None
         answers = {tuple(each.answer) for each in asked}
         problem = (
@@ -122,7 +122,7 @@ class Judge:
             return None
         problem = (
             f"the trained model does not stop: at the end of each of {len(rows)} wanted answers, it gives its stop "
-            f"tokens a probability under {_UNLIKELY_STOP:.0%}."
+            f"tokens a probability under {_UNLIKELY_STOP:.1%}."
         )
         if not is_taught:
             problem += " The labels of those answers have no stop token."

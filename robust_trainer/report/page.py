@@ -18,7 +18,7 @@ from ..curves.log import Log, Series, count
 from ..curves.metrics import direction, evaluation_losses, evaluation_measures
 from ..curves.rewards import reward_functions
 from ..runtime.text import printable, shorten
-from . import text
+from . import replies, text
 from .diagnosis import Diagnosis
 
 _MOST_PLOTS = 40
@@ -63,6 +63,7 @@ def render(diagnosis: Diagnosis) -> str:
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     templates.filters |= {"printable": lambda value: printable(str(value)), "evidence": _evidence}
+    templates.globals["replies"] = replies
     return templates.get_template("page.html.jinja").render(diagnosis=diagnosis, plots=_plots(diagnosis), text=text)
 
 

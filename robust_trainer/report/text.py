@@ -12,6 +12,7 @@ from ..curves.progress import Change
 from ..curves.rewards import wasted_shares
 from ..incidents import manual_entry
 from ..runtime.text import printable
+from . import replies
 from .diagnosis import DatasetRows, Diagnosis, Finding
 
 _FORMAT = 1
@@ -150,6 +151,8 @@ def terminal(diagnosis: Diagnosis) -> str:
         out += _section(title, explanation(found) + _end_of_traceback(found))
     if measures := achieved(diagnosis):
         out += _section("Achieved", measures)
+    if diagnosis.run.replies:
+        out += _section("Replies", replies.lines(diagnosis.run.replies))
     if rows := rows_to_inspect(diagnosis):
         out += _section("Rows to inspect", rows)
     for summary in diagnosis.data_summary:
@@ -198,6 +201,7 @@ def json_report(diagnosis: Diagnosis) -> str:
         "wasted_share": _wasted_share(run.log),
         "dataset_rows": [_rows_as_json(named) for named in diagnosis.dataset_rows],
         "status": diagnosis.status,
+        "replies": replies.as_dict(run.replies),
     }
     return json.dumps(report, indent=2, allow_nan=False)
 

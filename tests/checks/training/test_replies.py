@@ -165,10 +165,10 @@ def test_empty_answers_that_silence_the_model_and_filtering_them():
     rng = random.Random(0)
     data = exchanges(lambda _: count(rng.randrange(60), 8))  # no first word is as likely as none
     data = heads.edited(data, range(0, 240, 3), completion=lambda _: "")
-    slow = {"learning_rate": 3e-3, "guard": {"severity": ALONE["severity"] | {"answers_unrelated": "ignore"}}}
-    trainer = padded(counter(), tokenized(data), **slow)
+    settings = {"learning_rate": 2e-2, "guard": {"severity": ALONE["severity"] | {"answers_unrelated": "ignore"}}}
+    trainer = padded(counter(), tokenized(data), **settings)
     assert faults(trainer) == ["says nothing"] and "Filter out" in kit.incidents(trainer, CODE)[0].message
-    assert faults(padded(counter(), tokenized(data.filter(lambda row: row["completion"])), **slow)) == []
+    assert faults(padded(counter(), tokenized(data.filter(lambda row: row["completion"])), **settings)) == []
 
 
 @pytest.mark.stackless
@@ -211,7 +211,7 @@ def test_a_cause_that_was_named_is_not_told_again():
 
 @pytest.mark.stackless
 def test_a_model_that_has_learnt_to_loop():
-    data = tokenized(exchanges(lambda _: [4, 9] * 10))
+    data = tokenized(exchanges(lambda _: [4, 9] * 20))
     held_out = tokenized(exchanges(lambda _: [4, 9] * 3, rows=16, seed=1))
     trainer = trained(model=counter(), data=data, init={"eval_dataset": held_out}, guard=ALONE, **LONG)
     assert faults(trainer) == ["repeats itself"]
@@ -223,7 +223,7 @@ def test_a_model_that_has_learnt_to_loop():
 def test_rows_of_noise_draw_no_warning_about_the_replies():
     rng = random.Random(0)
     data = exchanges(lambda _: [rng.randrange(4, 64)])
-    assert faults(padded(kit.causal_lm(), tokenized(data), learning_rate=1e-3)) == []
+    assert faults(padded(kit.causal_lm(), tokenized(data))) == []
     assert len({each.after.text for each in Replies.read(OUT).samples}) == 1
 
 
