@@ -162,7 +162,7 @@ def test_a_chat_is_asked_as_its_template_asks(tag):
 
 @pytest.mark.stackless
 def test_empty_answers_that_silence_the_model_and_filtering_them():
-    rng = random.Random(0)
+    rng = random.Random(1)
     data = exchanges(lambda _: count(rng.randrange(60), 8))  # no first word is as likely as none
     data = heads.edited(data, range(0, 240, 3), completion=lambda _: "")
     settings = {"learning_rate": 2e-2, "guard": {"severity": ALONE["severity"] | {"answers_unrelated": "ignore"}}}
@@ -221,7 +221,7 @@ def test_a_model_that_has_learnt_to_loop():
 
 @pytest.mark.stackless
 def test_rows_of_noise_draw_no_warning_about_the_replies():
-    rng = random.Random(0)
+    rng = random.Random(1)
     data = exchanges(lambda _: [rng.randrange(4, 64)])
     assert faults(padded(kit.causal_lm(), tokenized(data))) == []
     assert len({each.after.text for each in Replies.read(OUT).samples}) == 1
