@@ -22,6 +22,7 @@ def test_defaults():
         "split_on_oom": True,
         "stall_seconds": None,
         "mend": True,
+        "samples": "file",
     }
     with pytest.raises(dataclasses.FrozenInstanceError):
         GuardConfig().replay = False

@@ -50,7 +50,7 @@ def _has_run(library: str) -> bool:
 
 def send_table(trainer: Any, name: str, rows: list[dict[str, str]]) -> None:
     """Sends rows of text to each of TensorBoard, W&B, MLflow and trackio that is on."""
-    from transformers.integrations import TensorBoardCallback
+    from transformers.integrations.integration_utils import TensorBoardCallback
 
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, TensorBoardCallback) and callback.tb_writer is not None:

@@ -1,6 +1,7 @@
 """The model's replies before and after training: where they go, and when they draw a warning."""
 
 import json
+import logging
 import random
 import shutil
 import sys
@@ -101,7 +102,7 @@ def test_a_healthy_run_shows_its_replies_to_evaluation_prompts_and_is_quiet(caps
     assert REPLIES_FILE in private_files(OUT)
 
 
-def test_generating_leaves_no_trace(caplog):
+def test_generating_leaves_no_trace(caplog, monkeypatch):
     def run(**settings):
         model = kit.causal_lm(attention_dropout=0.1)
         model.generation_config.update(do_sample=True, temperature=0.7, max_length=7, cache_implementation="static")
@@ -109,11 +110,10 @@ def test_generating_leaves_no_trace(caplog):
 
     stock = run(stock=True)
     generator = torch.get_rng_state()
-    transformers.logging.add_handler(caplog.handler)
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         guarded = run()
-    transformers.logging.remove_handler(caplog.handler)
     same_run(stock, guarded)
     assert torch.equal(generator, torch.get_rng_state())
     assert guarded.model.generation_config == stock.model.generation_config
@@ -162,13 +162,13 @@ def test_a_chat_is_asked_as_its_template_asks(tag):
 
 @pytest.mark.stackless
 def test_empty_answers_that_silence_the_model_and_filtering_them():
-    rng = random.Random(1)
-    data = exchanges(lambda _: count(rng.randrange(60), 8))  # no first word is as likely as none
+    data = exchanges(lambda start: [4 + start % 20, 50, 51, 52, 53])  # no first word is as likely as none
+    data = heads.edited(data, range(240), prompt=lambda row: f"{row['prompt']} w63")
     data = heads.edited(data, range(0, 240, 3), completion=lambda _: "")
-    settings = {"learning_rate": 2e-2, "guard": {"severity": ALONE["severity"] | {"answers_unrelated": "ignore"}}}
-    trainer = padded(counter(), tokenized(data), **settings)
+    trainer = padded(kit.causal_lm(), tokenized(data), learning_rate=2e-2)
     assert faults(trainer) == ["says nothing"] and "Filter out" in kit.incidents(trainer, CODE)[0].message
-    assert faults(padded(counter(), tokenized(data.filter(lambda row: row["completion"])), **settings)) == []
+    padded(kit.causal_lm(), tokenized(data.filter(lambda row: row["completion"])), learning_rate=2e-2)
+    assert not any(each.after.is_empty for each in Replies.read(OUT).samples)
 
 
 @pytest.mark.stackless
