@@ -93,9 +93,11 @@ class Judge:
         has_had_time = self._has_had_time() or (is_preference(self.run.trainer) and self._was_pretrained())
         if not first.stopped or self.is_empty(first) or not has_had_time:
             return None
+        if _commonest_share(self.questions) >= _COMMONEST_ANSWER:
+            return None
         count = self._confirmed(lambda reply: reply == first, len(first.tokens) + 1)
         asked = self.questions[:count]
-        if not count or max(_commonest_share(asked), _commonest_share(self.questions)) >= _COMMONEST_ANSWER:
+        if not count or _commonest_share(asked) >= _COMMONEST_ANSWER:
             return None
         answers = {tuple(each.answer) for each in asked}
         problem = (

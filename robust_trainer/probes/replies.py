@@ -20,7 +20,7 @@ _MOST_PROMPTS = 4  # in one batch
 _LONGEST_ROW = 2048  # tokens
 _FEWEST_NEW_TOKENS = 16
 # The pass over the prompts cannot be interrupted, so a batch has at most this many of their tokens, or one prompt.
-_PROMPT_TOKENS_ON_CPU = 512
+_PROMPT_TOKENS_ON_CPU = 256
 _PROMPT_TOKENS = 4096
 _NEGLIGIBLE_CACHE = 2**18  # numbers, which is less than the block that a GPU allocates at once
 _FEWEST_REPEATS = 4

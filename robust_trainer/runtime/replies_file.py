@@ -110,4 +110,4 @@ def _shown(reply: Reply | None) -> str:
         return "[nothing]"
     if reply.stopped:
         return reply.text
-    return f"{reply.text} [cut off after {reply.tokens} tokens]"
+    return f"{reply.text} [cut off at token {reply.tokens}]"

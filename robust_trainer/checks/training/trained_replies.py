@@ -29,7 +29,8 @@ _MOST_TOKENS = 128
 _FEWEST_SECONDS = 1.0  # for one batch of replies, like the next two
 _USUAL_SECONDS = 3.0
 _MOST_SECONDS = 30.0
-_USUAL_STEPS = 100  # a shorter run gets less than the usual time before it begins
+_SECONDS_TO_CONFIRM = 10.0  # these are spent only for as long as every single reply has the fault
+_USUAL_STEPS = 50  # a shorter run gets less than the usual time before it begins
 _SHARE_OF_SHORT_RUN = 0.05
 _SHARE_OF_LONG_RUN = 0.004  # twice, with the experiments, this stays under 1%
 _ROWS_FROM_BATCHES = 32
@@ -104,7 +105,7 @@ class TrainedReplies(Check):
             for question, reply in zip(self._questions, written, strict=False):
                 self._sample_of(run, question).after = _reply(run, reply)
             reply_records.keep(run, self._record)
-            found = list(self._judge(run, forward, written, max(seconds, _USUAL_SECONDS)))
+            found = list(self._judge(run, forward, written, max(seconds, _SECONDS_TO_CONFIRM)))
         yield from found
         reply_records.send(run, self._record)
 
@@ -141,7 +142,7 @@ class TrainedReplies(Check):
 
     def _judge(self, run: Run, forward: Forward, written: list[Written], seconds: float) -> Iterator[Incident]:
         warnings = {*run.warned_of, *(each.code for each in run.found_at_end if each.severity != "info")}
-        if not warnings.isdisjoint(_CAUSES):
+        if any(code in warnings and run.wants(code) for code in _CAUSES):
             return
         judge = Judge(
             run=run,

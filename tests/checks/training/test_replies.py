@@ -167,6 +167,8 @@ def test_empty_answers_that_silence_the_model_and_filtering_them():
     data = heads.edited(data, range(0, 240, 3), completion=lambda _: "")
     trainer = padded(kit.causal_lm(), tokenized(data), learning_rate=2e-2)
     assert faults(trainer) == ["says nothing"] and "Filter out" in kit.incidents(trainer, CODE)[0].message
+    unignored = padded(kit.causal_lm(), tokenized(data), learning_rate=2e-2, guard={})
+    assert kit.alarms(unignored) == ["not_learning"]  # which is found in the same hook, and names the cause
     padded(kit.causal_lm(), tokenized(data.filter(lambda row: row["completion"])), learning_rate=2e-2)
     assert not any(each.after.is_empty for each in Replies.read(OUT).samples)
 
