@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--rehearse",
         action="store_true",
-        help="with --check: also run the longest batch, one evaluation batch and each reward function once",
+        help="with --check: also run the longest batch, one evaluation batch and the reward functions, on junk too",
     )
 
     report.add_arguments(commands.add_parser("report", help="diagnose a run from its logs, guarded or not"))

@@ -62,6 +62,7 @@ WarningCode = Literal[
     "resume_incomplete",
     "resume_mismatch",
     "reward_function_dead",
+    "reward_gameable",
     "rolled_back",
     "rollout_mismatch",
     "saved_model_differs",

@@ -1,7 +1,8 @@
 """Chooses and makes the batches of a rehearsal."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,12 +23,20 @@ from .trial import timed
 _MEASURED_ROWS = 256  # among which the longest are sought, if their tokens are not stored
 
 
+class RewardCall(NamedTuple):
+    """The scoring of a rollout: this rank's rows, prompts, completions and their tokens, and all ranks' rewards."""
+
+    arguments: tuple[Any, ...]
+    rewards: torch.Tensor
+
+
 class Batches(NamedTuple):
-    """Two micro-batches on the device, and the seconds that a step spends on generating its own."""
+    """Two micro-batches on the device. In RL, also the seconds that a step spends on generating, and their scoring."""
 
     longest: Any
     typical: Any
     generation_seconds: float = 0.0
+    reward_call: RewardCall | None = None
 
 
 def for_training(trainer: Trainer, progress: Progress) -> Batches:
@@ -53,27 +62,57 @@ def one_of(trainer: Trainer, dataset: Any) -> Any:
     return torch.utils.data.Subset(dataset, numbers)
 
 
+def prompts_a_rollout(trainer: RlTrainer) -> int:
+    """How many prompts this rank's share of a rollout has."""
+    return math.ceil(_completions_a_rollout(trainer) / trainer.num_generations)
+
+
+def scored_rollout(trainer: RlTrainer, prompts: list[int]) -> RewardCall:
+    """Generates and scores one more rollout, for these rows of the training set."""
+    with _reward_calls(trainer, Progress()) as calls:
+        Seams(trainer).current(Seam.ROLLOUT)(_rollout_rows(trainer, prompts))
+    return calls[-1]
+
+
 def _generated(trainer: RlTrainer, progress: Progress) -> Batches:
     """Generates for the longest prompts, which calls each reward function once."""
-
-    def score(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with progress.doing("reward functions"):
-            return call(*args, **kwargs)
-
     args: Any = trainer.args
-    completions = args.train_batch_size * args.steps_per_generation
-    group_size = trainer.num_generations
-    prompts = _longest_rows(trainer, math.ceil(completions / group_size))
-    with batch_maker(trainer) as collate:
-        rows = collate([prompts[number // group_size % len(prompts)] for number in range(completions)])
-    with Seams(trainer) as seams, progress.doing("generation"):
-        seams.wrap(trainer, Seam.REWARDS.value, score)
+    rows = _rollout_rows(trainer, _longest_rows(trainer, prompts_a_rollout(trainer)))
+    with _reward_calls(trainer, progress) as calls, progress.doing("generation"):
         batch, seconds = timed(engines.devices(trainer), lambda: _prepared(trainer, rows))
     return Batches(
         longest=batch_formats.at_full_length(batch, args.max_completion_length),
         typical=batch,
         generation_seconds=seconds * args.gradient_accumulation_steps / rl.batches_a_rollout(trainer),
+        reward_call=next(iter(calls), None),
     )
+
+
+def _completions_a_rollout(trainer: RlTrainer) -> int:
+    args: Any = trainer.args
+    return int(args.train_batch_size * args.steps_per_generation)
+
+
+def _rollout_rows(trainer: RlTrainer, prompts: list[int]) -> Any:
+    groups = (number // trainer.num_generations for number in range(_completions_a_rollout(trainer)))
+    with batch_maker(trainer) as collate:
+        return collate([prompts[group % len(prompts)] for group in groups])
+
+
+@contextmanager
+def _reward_calls(trainer: RlTrainer, progress: Progress) -> Iterator[list[RewardCall]]:
+    """Yields a list that gets each scoring of the block."""
+    calls: list[RewardCall] = []
+
+    def score(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with progress.doing("reward functions"):
+            rewards = call(*args, **kwargs)
+        calls.append(RewardCall(arguments=args, rewards=rewards))
+        return rewards
+
+    with Seams(trainer) as seams:
+        seams.wrap(trainer, Seam.REWARDS.value, score)
+        yield calls
 
 
 def _prepared(trainer: Trainer, batch: Any) -> Any:

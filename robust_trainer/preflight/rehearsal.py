@@ -20,7 +20,7 @@ from ..upstream.kinds import is_rl
 from ..upstream.torch import sizes
 from ..upstream.transformers import collation, schedule, training_step
 from ..upstream.transformers.seams import Seam, Seams
-from . import batches, first_loss, memory, round_trip
+from . import batches, first_loss, gaming, memory, round_trip
 from .trial import timed, trial_run
 
 _NAME = "The rehearsal"
@@ -73,6 +73,7 @@ class _Rehearsal:
         """Both use the model as `train()` sets it up."""
         with self._part("the set-up of the model"), training_step.model_in_training(self._trainer) as model:
             self._train(model)
+            self._try_junk()
             self._evaluate()
 
     def save_and_load(self) -> None:
@@ -97,6 +98,19 @@ class _Rehearsal:
             step_seconds = made.generation_seconds + seconds * trainer.args.gradient_accumulation_steps
             self.findings.append(self._summary(made.longest, peak_bytes, step_seconds, loss))
             self._batches = made
+
+    def _try_junk(self) -> None:
+        """Gives junk to the reward functions. Whatever goes wrong with that, the run itself would not meet it."""
+        trainer = self._trainer
+        if not is_rl(trainer):
+            return
+        call = self._batches.reward_call if self._batches else None
+        if self._context.ranks.any(call is None) or call is None:
+            return
+        try:
+            self.findings += gaming.findings(self._context, trainer, call)
+        except Exception as error:
+            self.findings.append(check_skipped(gaming.NAME, error))
 
     def _evaluate(self) -> None:
         """Evaluates one batch of each set, and looks up the metric for the best model."""

@@ -252,3 +252,14 @@ def test_a_rehearsal(kind):
     assert [each.code for each in kit.said(trainer.check(rehearse=True))] == ["rehearsal"]
     trainer.train()
     assert kit.same(shards(trainer), shards(trained("ddp", kind, stock=True)))
+
+
+@on_two_ranks
+def test_a_rehearsal_agrees_on_junk_though_a_reward_raises_on_one_rank():
+    def brevity(completions, **_):
+        if rank() == 1 and completions[0].startswith("the the"):
+            raise ValueError("unreadable")
+        return [-float(len(text.split())) for text in completions]
+
+    found = kit.said(make("ddp", "GRPOTrainer", init={"reward_funcs": brevity}).check(rehearse=True))
+    assert [each.code for each in found] == ["rehearsal", "reward_gameable", "check_skipped"]

@@ -117,6 +117,13 @@ APPLIED = {
     "monitor/test_summary.py": {"best_model_wrong": ["test_a_tie_that_ships_an_early_model"]},
     "mends/test_best_direction.py": {"best_model_wrong": ["test_without_the_mend_it_is_a_warning_whose_remedy_works"]},
     "monitor/test_signals.py": {"interrupted": ["test_ctrl_c_saves_the_step_and_raises"]},
+    "preflight/test_gaming.py": {
+        "reward_gameable": [
+            "test_junk_that_earns_the_most_is_named_until_it_gets_the_lowest_reward",
+            "test_a_penalty_that_swamps_the_reward_is_named_until_its_weight_is_lower",
+            "test_a_lenient_matcher_is_named_until_it_reads_one_answer",
+        ]
+    },
     "preflight/test_round_trip.py": {"saved_model_differs": ["test_the_remedies_work"]},
     "step/test_nan_source.py": {"step_skipped": ["test_the_report_lists_the_rows_ready_to_paste"]},
 }
