@@ -36,12 +36,12 @@ def script(output_dir, *, prepare=list, **settings):
     train, evaluation, test = common.split([as_pair(row) for row in common.counting_questions()])
     tokenizer = AutoTokenizer.from_pretrained(common.GPT2)
     tokenizer.pad_token = tokenizer.eos_token
-    usual = common.usual_settings(output_dir, steps=20, batch_size=4, learning_rate=1e-3)
+    usual = common.usual_settings(output_dir, steps=14, batch_size=4, learning_rate=1e-3)
     trainer = DPOTrainer(
         model=AutoModelForCausalLM.from_pretrained(common.GPT2),
-        args=DPOConfig(**usual | {"eval_steps": 20} | settings),
+        args=DPOConfig(**usual | {"eval_steps": 14} | settings),
         train_dataset=Dataset.from_list(prepare(train)),
-        eval_dataset=Dataset.from_list(evaluation),
+        eval_dataset=Dataset.from_list(evaluation[:16]),
         processing_class=tokenizer,
         peft_config=common.lora(layers_to_transform=[3, 4, 5]),
     )
