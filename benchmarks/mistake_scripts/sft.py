@@ -50,7 +50,8 @@ def prompts_alone(rows):
 
 
 def collator_that_masks_padding(tokenizer):
-    return DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    return lambda rows: collate([{"input_ids": row["input_ids"]} for row in rows])
 
 
 MISTAKES = [
