@@ -75,7 +75,10 @@ def called_learned(folder):
 
 
 def incidents_in(folder):
-    lines = Path(folder, "incidents.jsonl").read_text().splitlines()
+    path = Path(folder, "incidents.jsonl")
+    if not path.exists():  # the run recorded nothing
+        return []
+    lines = path.read_text().splitlines()
     return [record for record in map(json.loads, lines) if "code" in record]
 
 
