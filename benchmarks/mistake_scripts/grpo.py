@@ -25,12 +25,12 @@ def number_reward(completions, **kwargs):
 
 
 def script(output_dir, *, rewards=(number_reward,), **settings):
-    rows = [{"prompt": f"Q: How many?\nA: 12\nQ: {row['question']}\nA:"} for row in common.counting_questions()]
+    rows = [{"prompt": f"Q: How many?\nA: 12 cats\nQ: {row['question']}\nA:"} for row in common.counting_questions()]
     train, _, test = common.split(rows)
     line_break = "Ċ"
     tokenizer = AutoTokenizer.from_pretrained(common.GPT2, eos_token=line_break, pad_token="<|endoftext|>")
-    usual = common.usual_settings(output_dir, steps=20, batch_size=8, learning_rate=1e-3)
-    usual |= {"eval_strategy": "no", "logging_steps": 1, "num_generations": 4, "max_completion_length": 6}
+    usual = common.usual_settings(output_dir, steps=12, batch_size=8, learning_rate=3e-3)
+    usual |= {"eval_strategy": "no", "logging_steps": 1, "num_generations": 4, "max_completion_length": 4}
     trainer = GRPOTrainer(
         model=AutoModelForCausalLM.from_pretrained(common.GPT2),
         reward_funcs=list(rewards),
@@ -63,7 +63,7 @@ def length_penalty(completions, **kwargs):
 
 MISTAKES = [
     Mistake("default_rate_for_lora", common.RATE_TOO_LOW, {"learning_rate": 1e-6}),
-    Mistake("rate_100_times_too_high", common.RATE_TOO_HIGH, {"learning_rate": 0.1}),
+    Mistake("rate_100_times_too_high", common.RATE_TOO_HIGH, {"learning_rate": 0.3}),
     Mistake("reward_wants_a_marker_never_asked_for", r"marker_reward", {"rewards": [marker_reward]}),
     Mistake("reward_reads_the_prompt", r"prompt_reward", {"rewards": [prompt_reward]}),
     Mistake("length_penalty_swamps_the_reward", r"length_penalty", {"rewards": [number_reward, length_penalty]}),
