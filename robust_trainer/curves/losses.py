@@ -27,6 +27,11 @@ def no_better_than_baseline(result: str, figures: str, cause: str, advice: str) 
     problems = {
         "worse": "the model ends worse than it began",
         "unmoved": "the model ends no better than it began",
+        "slight": "the model ends hardly better than it began",
+        "renumbered": "the model gives the wrong classes",
+        "reversed": "the model has learned the opposite of what the evaluation prefers",
+        "one answer": "the model has had no task to learn",
+        "copy": "the model has only learned to copy",
         "format": "the model has learned the format of the answers, and not how they follow from their prompts",
     }
     problem = problems.get(result, "the model ends no better than one that ignores its input")

@@ -20,6 +20,7 @@ _FEWEST_ROWS = 32  # to say that a model is no better than the baseline
 _FEWEST_OF_OTHER_CLASSES = 5
 _MOST_BEFORE = 128  # rows
 _LEARNED = 0.04  # of the baseline's loss, or of its errors
+_RENUMBERED = 0.3  # of the labels, that another numbering must gain
 _NO_GAIN = 0.02
 
 
@@ -176,11 +177,30 @@ def _with_predictions(by_loss: Result, outputs: _Outputs, rows: int) -> tuple[Re
         and rows >= _FEWEST_ROWS
     ):
         return "one class", f"{figures}. It gives every row the same class"
-    if estimate(outputs.by_row(is_right - is_commonest)).exceeds(_LEARNED * float(1 - is_commonest.mean())):
+    if by_loss == "better" or estimate(outputs.by_row(is_right - is_commonest)).exceeds(
+        _LEARNED * float(1 - is_commonest.mean())
+    ):
         return "better", figures
+    renumbered = _renumbered(predicted, labels)
+    if estimate(outputs.by_row((renumbered == labels).float() - is_commonest)).exceeds(_RENUMBERED):
+        share = (renumbered == labels).float().mean()
+        if share - is_right.mean() > _RENUMBERED and rows >= _FEWEST_ROWS:
+            return "renumbered", f"{figures}. With its classes numbered otherwise, {share:.0%} would be right"
     by_chance = labels.bincount(minlength=outputs.logits.shape[-1])[predicted] / len(labels)
     agreement = estimate(outputs.by_row(is_right - by_chance))
     is_doubtful = agreement.mean > (agreement.high - agreement.mean) / 2
     if by_loss == "baseline" and is_doubtful:
         return "unclear", figures
     return by_loss, figures
+
+
+def _renumbered(predicted: Tensor, labels: Tensor) -> Tensor:
+    """For each prediction, the label that most often goes with its class in the other half of the sample."""
+    renumbered = predicted.clone()
+    is_even = torch.arange(len(labels)) % 2 == 0
+    for half in (is_even, ~is_even):
+        for kind in predicted[half].unique():
+            others = labels[~half & (predicted == kind)]
+            if len(others):
+                renumbered[half & (predicted == kind)] = others.mode().values
+    return renumbered

@@ -28,6 +28,8 @@ _CONTEXT = 192  # tokens of a plain text
 _LEARNED = 0.04
 _UNMOVED = 0.01
 _WORSE = 0.1
+_SLIGHT = 0.25
+_OUT_OF_REACH = 2.5  # nats for each token of an answer, which the model would hardly ever write
 _SOLVED = 0.05  # nats; a start below this leaves nothing to learn
 _NO_GAIN = 0.03  # of the loss after another row's prompt
 
@@ -59,8 +61,13 @@ class LanguageScorer(Scorer):
         result = _against_start(fall(before, after), start)
         figures = f"the loss went from {start:.3g} to {fmean(after):.3g}"
 
+        found = [row.exchange for row in rows if row.exchange]
+        if result == "better" and found and fmean(after) > max(_OUT_OF_REACH, (1 - _SLIGHT) * start):
+            result = "slight"
+        if result == "better" and (trivial := _triviality(found)):
+            result = trivial
         if result == "better" and (gain := _gain_from_prompt(forward, rows, after)):
-            figures += f", and an answer's own prompt lowers it by {gain.mean:.2g} more than another row's does"
+            figures += f", and it is {fmean(after) + gain.mean:.3g} after another row's prompt"
             if gain.high < _NO_GAIN * (fmean(after) + gain.mean):
                 result = "format"
             elif gain.low <= 0:
@@ -107,6 +114,17 @@ def _against_start(gain: Estimate, start: float) -> Result:
     if gain.high < _UNMOVED * start:
         return "unmoved"
     return "unclear"
+
+
+def _triviality(found: list[Exchange]) -> Result | None:
+    """Finds rows whose loss can fall although they hold no task."""
+    if len({tuple(exchange.prompt) for exchange in found}) < _FEWEST:
+        return None
+    if len({tuple(exchange.answer) for exchange in found}) == 1:
+        return "one answer"
+    if all(np.array_equal(exchange.answer, exchange.prompt) for exchange in found):
+        return "copy"
+    return None
 
 
 def _gain_from_prompt(forward: Forward, rows: list[_Row], losses: list[float]) -> Estimate | None:

@@ -101,6 +101,8 @@ def _result(margins: list[float], losses: list[float], moves: list[float]) -> Re
         return "better"
     if wins.low > 0 and fmean(margins) > 2 * _LEARNED:
         return "unclear"  # a reward model that was as good at its start
+    if wins.high < 0 and fmean(margins) < -2 * _LEARNED:
+        return "reversed"
     if gain.high < _UNMOVED * _COIN:
         return "unmoved" if gain.low > -_UNMOVED * _COIN else "baseline"
     return "unclear"

@@ -31,7 +31,7 @@ class StoredRows(NamedTuple):
         numbers = self.numbers()
         for start in range(0, len(numbers), size):
             with step_aside_on_error("the collator does not take the rows"), batch_maker(trainer, self.dataset) as make:
-                torch.default_generator.manual_seed(start)
+                torch.random.default_generator.manual_seed(start)
                 batch = make(numbers[start : start + size])
             yield batch
 

@@ -10,7 +10,20 @@ from ..probes.forward import Forward
 
 _T = TypeVar("_T")
 
-Result = Literal["better", "unclear", "unmoved", "worse", "baseline", "one class", "format"]
+Result = Literal[
+    "better",
+    "unclear",
+    "unmoved",  # from its start
+    "slight",  # a small gain, which leaves the answers out of reach
+    "worse",
+    "baseline",  # no better than a constant guess or a coin
+    "one class",
+    "renumbered",  # it tells the classes apart, and gives them other numbers
+    "reversed",  # it prefers the rejected answers
+    "format",  # its answers do not depend on their prompts
+    "one answer",  # all rows want the same
+    "copy",  # each row wants its own prompt
+]
 
 _SECONDS = 1.2  # for the rows before training; the same rows take as long again afterwards
 _SECONDS_FOR_FEWEST = 2.0

@@ -8,7 +8,7 @@ from ...curves.losses import no_better_than_baseline
 from ...incidents import Incident, defaults
 from ...probes.forward import forward_passes
 from ...probes.scoring import chance_loss
-from ...scores.causes import Circumstances, likely_cause
+from ...scores import causes
 from ...scores.labels import LabelScorer
 from ...scores.language import LanguageScorer
 from ...scores.preferences import PreferenceScorer
@@ -24,8 +24,7 @@ from ..base import Check, Run, Step
 from .judges.loss_scale import is_scripts_loss
 
 _FEWEST_STEPS = 10  # for any scores
-_STEPS_TO_FAIL = 100  # a shorter run may only be a trial
-_STEPS_TO_FAIL_AFTER_EPOCH = 30  # unless it has seen all its data
+_STEPS_FOR_NO_PROGRESS = 30  # a shorter run is a trial, of which nobody expects any
 _SMOOTHING = 0.2
 _EPOCHS_TO_MEMORISE = 1.5
 _FIRST_EPOCH_GAIN = 0.05
@@ -138,7 +137,8 @@ class Scores(Check):
     def _verdict(self, run: Run, judgement: Judgement, prose: float | None) -> Iterator[Incident]:
         held_out = bool(self._evaluated.batches) or bool(self._stored and self._stored.held_out)
         figures = f"on {judgement.rows} {'evaluation' if held_out else 'training'} rows {judgement.figures}."
-        has_failed = judgement.result not in ("better", "unclear")
+        circumstances = self._circumstances(run, held_out)
+        has_failed = causes.is_failure(judgement, circumstances)
         outcome = "cannot tell"
         remark = ""
         if judgement.result == "better" and not held_out and self._may_have_memorised(run, judgement):
@@ -147,11 +147,11 @@ class Scores(Check):
             outcome = "learned"
         elif has_failed and self._kind != "labels" and _has_aim_of_its_own(run):
             remark = " Your own loss may aim at something else."
-        elif has_failed and not _is_long_enough(run):
+        elif has_failed and run.steps_done < _STEPS_FOR_NO_PROGRESS and not causes.is_evident(judgement, circumstances):
             remark = f" {run.steps_done} steps are too few to tell."
         elif has_failed:
             outcome = "did not learn"
-            cause, advice = likely_cause(judgement, self._circumstances(run, held_out))
+            cause, advice = causes.likely_cause(judgement, circumstances)
             yield run.finding_from(no_better_than_baseline(judgement.result, figures, cause, advice))
         if prose is not None:
             remark += f" On general prose its loss went from {self._state.prose:.3g} to {prose:.3g}."
@@ -179,14 +179,16 @@ class Scores(Check):
             return True
         return state.loss_after_first_epoch > (1 - _FIRST_EPOCH_GAIN) * level
 
-    def _circumstances(self, run: Run, held_out: bool) -> Circumstances:
+    def _circumstances(self, run: Run, held_out: bool) -> causes.Circumstances:
         is_adaptive = "SGD" not in type(optimizer.unwrapped(run.trainer.optimizer)).__name__
         weights = list(run.model.parameters())
-        trains_most = 2 * sum(weight.requires_grad for weight in weights) > len(weights) and not peft.configs(run.model)
-        return Circumstances(
+        trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+        return causes.Circumstances(
             steps=run.steps_done,
             rate=(saving.base_rate(run.trainer) or run.args.learning_rate) if is_adaptive else None,
-            trains_pretrained_weights=trains_most and bool(pretrained.origin(run.model)),
+            is_pretrained=bool(pretrained.origin(run.model)),
+            has_adapter=bool(peft.configs(run.model)),
+            trainable_share=trained / sum(weight.numel() for weight in weights),
             held_out=held_out,
             first_loss=self._state.first_loss,
             highest_loss=self._state.highest_loss,
@@ -210,10 +212,6 @@ def _kind(run: Run) -> str | None:
 
 def _epochs(run: Run) -> float:
     return run.trainer.state.epoch or 0.0
-
-
-def _is_long_enough(run: Run) -> bool:
-    return run.steps_done >= _STEPS_TO_FAIL or (run.steps_done >= _STEPS_TO_FAIL_AFTER_EPOCH and _epochs(run) >= 1)
 
 
 def _has_aim_of_its_own(run: Run) -> bool:

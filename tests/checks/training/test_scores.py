@@ -53,7 +53,7 @@ LEARNED, UNCLEAR = ("learned", []), ("cannot tell", [])
         ({"learning_rate": 1.0}, ("did not learn", ["rate too high"])),
         ({"learning_rate": 1e-6}, ("did not learn", ["rate too low"])),
         ({"label": coin}, ("did not learn", ["labels"])),
-        ({"held_out": lambda kind, _: 1 - kind}, ("did not learn", ["does not carry over"])),
+        ({"held_out": lambda kind, _: 1 - kind}, ("did not learn", ["renumbered"])),
         ({"label": coin, "max_steps": 12}, UNCLEAR),
     ],
 )
@@ -87,6 +87,23 @@ def test_regressions_several_labels_and_token_labels(head, config, shape, is_sou
 
     outcome, _ = said(classifier(label, head=head, config=config, max_steps=80, lr_scheduler_type="constant"))
     assert outcome == ("learned" if is_sound else "did not learn")
+
+
+def test_a_frozen_body_is_named():
+    """Whether two tokens are the same cannot be read off a linear head."""
+
+    def twins(rows):
+        ids = [[4 + number % 2, 4 + number // 2 % 2] for number in range(rows)]
+        return Dataset.from_dict({"input_ids": ids, "labels": [int(one == other) for one, other in ids]})
+
+    model = heads.bert(hidden_size=64)
+    model.bert.requires_grad_(False)
+    trainer = trained(model=model, data=twins(640), init={"eval_dataset": twins(64)}, **QUICK, learning_rate=1e-4)
+    assert said(trainer) == ("did not learn", ["frozen"])
+
+
+def test_noise_that_is_fitted_does_not_carry_over():
+    assert said(classifier(coin, data=sortable(32, coin), max_steps=100)) == ("did not learn", ["does not carry over"])
 
 
 def test_memorised_training_rows_are_no_proof():
@@ -159,6 +176,24 @@ def test_learning_the_format_alone_is_not_learning_the_task(belongs):
     rows = {"prompt": [f"w9 w{10 + kind}" for kind in asked], "completion": [f" w{20 + kind} w30" for kind in answers]}
     trainer = trained("SFTTrainer", data=Dataset.from_dict(rows), **QUICK | {"max_steps": 60})
     assert said(trainer) == (LEARNED if belongs else ("did not learn", ["labels"]))
+
+
+@pytest.mark.parametrize(("target", "cause"), [(lambda ids: ids, "copy"), (lambda _: [9, kit.EOS], "one answer")])
+def test_rows_that_hold_no_task(target, cause):
+    rows = [[*pretrained.count(number * 7, 2), kit.EOS] for number in range(320)]
+    data = Dataset.from_dict({"input_ids": rows, "labels": [target(row) for row in rows]})
+    assert said(trained(model=heads.t5(), data=data, **QUICK | {"max_steps": 24})) == ("did not learn", [cause])
+
+
+def test_preferences_that_are_swapped_in_one_set():
+    def marked(side, seed):
+        return heads.edited(heads.pairs(60, seed), range(60), **{side: lambda row: " w5" + row[side]})
+
+    trainer = heads.preferring(
+        "DPOTrainer", marked("rejected", 0), init={"eval_dataset": marked("chosen", 1)}, max_steps=15
+    )
+    trainer.train()
+    assert said(trainer) == ("did not learn", ["reversed"])
 
 
 @pytest.mark.parametrize("kind", ["DPOTrainer", "RewardTrainer"])
