@@ -36,10 +36,10 @@ def script(output_dir, *, prepare=list, **settings):
     train, evaluation, test = common.split([as_pair(row) for row in common.counting_questions()])
     tokenizer = AutoTokenizer.from_pretrained(common.GPT2)
     tokenizer.pad_token = tokenizer.eos_token
-    usual = common.usual_settings(output_dir, steps=14, batch_size=4, learning_rate=1e-3)
+    usual = common.usual_settings(output_dir, steps=30, batch_size=4, learning_rate=1e-3)
     trainer = DPOTrainer(
         model=AutoModelForCausalLM.from_pretrained(common.GPT2),
-        args=DPOConfig(**usual | {"eval_steps": 14} | settings),
+        args=DPOConfig(**usual | {"eval_steps": 30} | settings),
         train_dataset=Dataset.from_list(prepare(train)),
         eval_dataset=Dataset.from_list(evaluation[:16]),
         processing_class=tokenizer,

@@ -29,7 +29,7 @@ def script(output_dir, *, rewards=(number_reward,), **settings):
     train, _, test = common.split(rows)
     line_break = "Ċ"
     tokenizer = AutoTokenizer.from_pretrained(common.GPT2, eos_token=line_break, pad_token="<|endoftext|>")
-    usual = common.usual_settings(output_dir, steps=16, batch_size=8, learning_rate=3e-3)
+    usual = common.usual_settings(output_dir, steps=30, batch_size=8, learning_rate=3e-3)
     usual |= {"eval_strategy": "no", "logging_steps": 1, "num_generations": 4, "max_completion_length": 4}
     trainer = GRPOTrainer(
         model=AutoModelForCausalLM.from_pretrained(common.GPT2),

@@ -19,7 +19,7 @@ def script(output_dir, *, prepare=list, tokenizer_name=common.GPT2, collator=Non
     train, evaluation, test = common.split([as_pair(row) for row in common.counting_questions()])
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     tokenizer.pad_token = tokenizer.eos_token
-    usual = common.usual_settings(output_dir, steps=28, batch_size=4, learning_rate=2e-3)
+    usual = common.usual_settings(output_dir, steps=30, batch_size=4, learning_rate=2e-3)
     trainer = SFTTrainer(
         model=AutoModelForCausalLM.from_pretrained(common.GPT2),
         args=SFTConfig(**usual | settings),
