@@ -9,6 +9,7 @@ with it is found here by plain forward passes, which share no code with the guar
 import contextlib
 import copy
 import gc
+import inspect
 import io
 import logging
 import os
@@ -20,6 +21,7 @@ from collections import Counter
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["USE_HUB_KERNELS"] = "0"
 
+import datasets
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
@@ -36,28 +38,61 @@ def update(model, data, folder, *, stock, parts):
     before = torch.cat([weight.detach().flatten() for weight in model.parameters()])
     settings = {"optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0, "max_steps": 1, "output_dir": folder}
     sizes = {"per_device_train_batch_size": len(data) // parts, "gradient_accumulation_steps": parts}
+    settings["remove_unused_columns"] = "labels" in inspect.signature(model.forward).parameters
     trainer = kit.make(model=model, data=data, stock=stock, init={"processing_class": None}, **settings, **sizes)
     trainer.train()
     return torch.cat([weight.detach().flatten() for weight in model.parameters()]) - before, trainer
 
 
+def with_columns(task, batch, columns):
+    names = ["input_ids", "attention_mask"] + ["labels"] * (task in ("causal", "masked"))
+    return batch | {name: batch[name][:, columns].contiguous() for name in names}
+
+
+def needs_left_padding(task, model, batch):
+    """Whether padding on the right changes a row's result, and padding on the left does not."""
+    if task not in ("causal", "classification") or "pixel_values" in batch:
+        return False
+
+    def result(columns):
+        inputs = with_columns(task, batch, columns)
+        logits = model(**inputs).logits
+        return logits[inputs["attention_mask"].bool()] if task == "causal" else logits
+
+    columns = torch.arange(architectures.LENGTH + architectures.PADDING)
+    alone = result(columns[: architectures.LENGTH])
+    limit = 1e-3 * alone.norm()
+    if (result(columns) - alone).norm() < limit:
+        return False
+    return (result(columns.roll(architectures.PADDING)) - alone).norm() < limit
+
+
 @torch.no_grad()
 def faults_of(task, model, data):
-    """The codes of what is wrong with the model's loss and its attention."""
-    if task in ("classification", "masked"):
-        return set()
+    """The codes of what is wrong with the model's loss, its attention and its padding."""
     batch = data.with_format("torch")[:2]
-    output = model.eval()(**batch)
-    logits, labels = output.logits, batch["labels"]
+    faults = {"padding_changes_result"} if needs_left_padding(task, model.eval(), batch) else set()
+    if task in ("classification", "masked"):
+        return faults
+    return faults | faults_of_decoder(task, model, with_columns(task, batch, slice(architectures.LENGTH)))
+
+
+def faults_of_decoder(task, model, batch):
+    output = model(**batch)
+    labels = batch["labels"]
+    text = slice(-labels.shape[1], None)  # a picture's positions come first
+    logits = output.logits[:, text]
     in_place = cross_entropy(logits.flatten(0, 1), labels.flatten())
     shifted = cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
     does_shift = abs(output.loss - shifted) < abs(output.loss - in_place)
     if does_shift == (task == "seq2seq"):
         return {"labels_shifted"}
-    name = "labels" if task == "seq2seq" else "input_ids"
+    name = "input_ids"
+    if task == "seq2seq":
+        name = "decoder_input_ids" if "decoder_input_ids" in batch else "labels"
     changed = batch[name].clone()
     changed[:, 8:11] = 5
-    moved = (model(**batch | {name: changed}).logits - logits)[:, :8].norm() / logits[:, :8].norm()
+    moved = (model(**batch | {name: changed}).logits[:, text] - logits)[:, :8].norm() / logits[:, :8].norm()
     return {"attention_leak"} if moved > 3e-6 else set()
 
 
@@ -65,7 +100,8 @@ def judge(task, model_type, folder):
     """The outcome's name, and a remark."""
     try:
         model = architectures.toy(task, model_type)
-        data = architectures.rows(task, 8)
+        task = architectures.real_task(task, model)
+        data = architectures.rows_for(task, model, 8)
         whole, _ = update(model, data, folder, stock=True, parts=1)
         split, _ = update(model, data, folder, stock=True, parts=PARTS)
         faults = faults_of(task, copy.deepcopy(model), data)
@@ -95,6 +131,7 @@ def judge(task, model_type, folder):
 
 def main(wanted):
     warnings.simplefilter("ignore")
+    datasets.disable_progress_bars()
     transformers.logging.set_verbosity(logging.CRITICAL)
     logging.getLogger("robust_trainer").setLevel(logging.CRITICAL)
     counts = Counter()

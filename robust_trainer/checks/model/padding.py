@@ -95,6 +95,8 @@ def _remedies(run: Run, row: PaddedRow) -> dict[str, Remedy]:
         remedies[wording] = partial(PaddedRow.padded_with, token=expected)
     if row.left:
         remedies['Pad on the right: set tokenizer.padding_side = "right".'] = PaddedRow.on_the_right
+    else:
+        remedies['Pad on the left: set tokenizer.padding_side = "left".'] = PaddedRow.on_the_left
     return remedies
 
 
