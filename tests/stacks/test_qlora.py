@@ -9,6 +9,7 @@ from peft import PeftModel, get_peft_model, prepare_model_for_kbit_training
 from safetensors.torch import load_file, save_file
 
 import kit
+from kit import planted
 from kit.faults import break_weights_at, finite, lora, poisoned, same_run, trained
 from robust_trainer.checkpoints.saved_tensors import flaw
 from robust_trainer.guard.context import Context, Memory
@@ -97,6 +98,20 @@ def test_a_model_that_the_script_prepares_under_the_plain_trainer(name):
     stock, ours = run(True), run(False)
     same_run(stock, ours)
     assert kit.said(ours) == [] and finite(ours)
+
+
+@pytest.mark.parametrize("name", ["nf4", "int8"])
+def test_the_probes_hold_on_a_pretrained_model(name):
+    def run(fault=None, **settings):
+        model = planted.model(quantization_config=transformers.BitsAndBytesConfig(**FORMATS[name]), device_map="cpu")
+        transformers.set_seed(0)
+        model = get_peft_model(model, lora(lora_dropout=0.1))
+        return trained(model=model, **planted.settings(fault), **settings)
+
+    stock = run(stock=True)
+    ours = run()
+    assert kit.same(adapters(stock), adapters(ours)) and kit.said(ours) == []
+    assert [planted.outcome(run(fault), fault) for fault in planted.CODES] == ["named", "named"]
 
 
 def test_packed_bits_that_read_as_nan_are_no_fault_where_the_weight_has_lost_its_quant_state():

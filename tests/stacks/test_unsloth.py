@@ -11,6 +11,7 @@ from unsloth.models import llama
 from unsloth_zoo.dataset_utils import train_on_responses_only
 
 import kit
+from kit import planted
 from kit.faults import MARK, break_weights_at, finite, logged, overflow_on_mark, same_run, trained
 from kit.mishaps import at, saved_steps, small_device
 from robust_trainer import TrainingFault
@@ -222,6 +223,23 @@ def test_no_probe_runs_unsloths_kernels(monkeypatch):
     )
     (found,) = kit.said(trainer.check())
     assert found.code == "check_skipped" and "Unsloth compiles" in found.message
+
+
+@pytest.mark.parametrize("has_kernels", [False, True])
+def test_the_probes_hold_or_step_aside_on_a_pretrained_model(has_kernels, monkeypatch):
+    """The kernels need a GPU, so the guard is only told that the model has them."""
+    if has_kernels:
+        monkeypatch.setattr("robust_trainer.upstream.unsloth.runs_forward", lambda _: True)
+
+    def run(fault=None, **settings):
+        return trained(model=planted.model(), **planted.settings(fault), **settings)
+
+    stock = run(stock=True)
+    ours = run()
+    same_run(stock, ours)
+    assert kit.alarms(ours) == []
+    outcomes = [planted.outcome(run(fault), fault) for fault in planted.CODES]
+    assert outcomes == ["named", "stepped aside" if has_kernels else "named"]
 
 
 def test_its_own_fsdp_is_taken_for_a_sharded_run(monkeypatch):

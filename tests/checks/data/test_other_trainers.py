@@ -33,6 +33,13 @@ class Rows(torch.utils.data.Dataset):
         return self.rows[number]
 
 
+def test_the_tokens_of_rows_without_labels_are_not_called_supervised():
+    rows = [{"input_ids": [5 + row, 6, 7], "start_positions": 1, "end_positions": 2} for row in range(8)]
+    trainer = trained(model=bert("QuestionAnswering"), data=Dataset.from_list(rows), max_steps=1)
+    (summary,) = kit.incidents(trainer, "data_summary")
+    assert (summary.details["after"]["tokens"], summary.details["after"]["supervised_tokens"]) == (24, None)
+
+
 @pytest.mark.parametrize("kind", PREFERENCE_KINDS)
 def test_healthy_preferences_get_a_summary_and_train_as_under_stock(kind):
     ours, stock = (preferring(kind, stock=stock) for stock in (False, True))

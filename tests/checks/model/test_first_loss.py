@@ -1,5 +1,6 @@
 """A pretrained model that starts near chance, and answers that do not belong to their prompts."""
 
+import copy
 import random
 
 import peft
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import models
 
 import kit
-from kit import real
+from kit import planted, real
 from kit.faults import lora, stream, trained
 from kit.pretrained import count, counter, words
 from robust_trainer.data.exchanges import exchanges
@@ -122,6 +123,12 @@ def test_weights_that_did_not_load_and_a_checkpoint_that_is_saved_again(renamed)
     assert ("model.embed_tokens.weight" in incident.details["weights"]) == (not renamed)
     unwrapped.save_pretrained("compiled")
     assert found(check()) == []
+
+
+def test_weights_that_loading_has_renamed_are_not_missing():
+    """A copy has lost the marks of loading, so names decide. Newer releases rename the router of this model."""
+    model = copy.deepcopy(planted.experts())
+    assert found(kit.make(model=model, data=rows(PROMPTS)).check()) == []
 
 
 def test_labels_that_are_not_the_inputs_and_labels_that_are():

@@ -84,6 +84,12 @@ def test_the_pad_token_that_the_message_names_works():
     assert kit.alarms(trained(**settings)) == []
 
 
+def test_a_model_that_needs_its_padding_on_the_left_and_the_remedy():
+    (incident,) = findings("classification", "xlnet")
+    assert incident.severity == "warning" and "Pad on the left" in incident.message
+    assert findings("classification", "xlnet", left=True) == []
+
+
 def test_an_architecture_that_reads_its_padding_is_only_a_note():
     (incident,) = findings("classification", "convbert")
     assert incident.severity == "info"
