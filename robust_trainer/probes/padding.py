@@ -68,6 +68,12 @@ class PaddedRow:
         inputs = excerpts.with_columns(self.inputs, columns, self.names)
         return replace(self, inputs=inputs, left=0, right=self.left + self.right)
 
+    def on_the_left(self) -> "PaddedRow":
+        """The row with all its padding before the text."""
+        columns = torch.arange(len(self.is_text)).roll(self.right)
+        inputs = excerpts.with_columns(self.inputs, columns, self.names)
+        return replace(self, inputs=inputs, left=self.left + self.right, right=0)
+
     def padded_with(self, token: int) -> "PaddedRow":
         """The row with another pad token."""
         ids = self.inputs["input_ids"].cpu().masked_fill(~self.is_text, token)

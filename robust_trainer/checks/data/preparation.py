@@ -86,10 +86,7 @@ class Summary(Check):
             record.require_sources()
             after = next(totals)
             before = after if record.source is None else next(totals)
-            knows_labels = rows_show_labels(run.trainer, expected, record.prepared) or expected.target in (
-                None,
-                "class",
-            )
+            knows_labels = _knows_labels(run, expected, record.prepared)
             parts.append(
                 summaries.summary(
                     name, record, before=before, after=after, is_prepared=is_sft(run.trainer), knows_labels=knows_labels
@@ -108,6 +105,13 @@ class Summary(Check):
 
 def _label_column(table: Table) -> str | None:
     return next((name for name in ("labels", "label") if name in table.names), None)
+
+
+def _knows_labels(run: Run, expected: Expectations, dataset: Any) -> bool:
+    """Whether the stored rows show what is supervised. Those for question answering have no labels at all."""
+    if rows_show_labels(run.trainer, expected, dataset):
+        return True
+    return expected.target in (None, "class") and _label_column(Table(dataset)) is not None
 
 
 def _can_be_counted(dataset: Any) -> bool:

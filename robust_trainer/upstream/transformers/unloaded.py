@@ -31,12 +31,23 @@ def weights_not_loaded(model: Any) -> list[str]:
         if known:
             present.append((known[0], weight))
         else:
-            missing.append(names[0])
+            missing.append((names[0], weight))
     if not files or not missing:
         return []
     if present and not any(_starts_alike(files[name], name, weight) for name, weight in present):
         return []  # not even those were loaded that could have been
-    return missing
+    claimed = {name for name, _ in present}
+    return _not_renamed(missing, {name: file for name, file in files.items() if name not in claimed})
+
+
+def _not_renamed(missing: list[tuple[str, torch.Tensor]], others: dict[str, Path]) -> list[str]:
+    """The weights that do not hold the values of one of the checkpoint's `others`. Loading renames some."""
+    left = dict(missing)
+    for file in set(others.values()):
+        with safe_open(file, framework="pt") as opened:
+            for stored in (opened.get_slice(name) for name in others if others[name] == file):
+                left = {name: weight for name, weight in left.items() if not _is_alike(stored, weight)}
+    return list(left)
 
 
 def _matrices(model: Any) -> list[tuple[list[str], torch.Tensor]]:
@@ -59,8 +70,11 @@ def _matrices(model: Any) -> list[tuple[list[str], torch.Tensor]]:
 
 def _starts_alike(file: Path, name: str, weight: torch.Tensor) -> bool:
     with safe_open(file, framework="pt") as opened:
-        stored = opened.get_slice(name)
-        if list(stored.get_shape()) != list(weight.shape):
-            return False
-        values = stored[-1:, :_COMPARED_VALUES]  # the first row of a table may be zero in any model
+        return _is_alike(opened.get_slice(name), weight)
+
+
+def _is_alike(stored: Any, weight: torch.Tensor) -> bool:
+    if list(stored.get_shape()) != list(weight.shape):
+        return False
+    values = stored[-1:, :_COMPARED_VALUES]  # the first row of a table may be zero in any model
     return torch.equal(values.to(weight.dtype), weight.detach()[-1:, :_COMPARED_VALUES].cpu())
