@@ -10,6 +10,7 @@ from torch import nn
 from ..messages.check_skipped import CannotCheck, step_aside_on_error
 from ..upstream import user_code
 from ..upstream.kinds import Trainer
+from ..upstream.torch.compiler import uncompiled
 from ..upstream.transformers import collation, language_model, training_loop
 from .no_trace import no_trace
 
@@ -122,7 +123,7 @@ def forward_passes(
         raise CannotCheck(reason)
     if not is_rehearsal and (user_code.runs_in_forward(model) or language_model.has_own_attention(model)):
         raise CannotCheck("it would run a hook or a forward pass of the script's. trainer.check(rehearse=True) does so")
-    with no_trace(device, model=model), torch.no_grad(), language_model.uncompiled():
+    with no_trace(device, model=model), torch.no_grad(), uncompiled():
         for module in model.modules():  # `eval()` has side effects in some layers, such as merging an adapter
             module.training = False
         yield Forward(trainer, model)

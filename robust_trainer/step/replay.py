@@ -8,11 +8,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ..guard.context import Context
 from ..messages.check_skipped import check_skipped
 from ..upstream import engines
+from ..upstream.torch.compiler import uncompiled
 from ..upstream.torch.tensors import is_compiled
 from . import faulty_rows
 from .gradients import StepAttempt
@@ -35,7 +34,7 @@ def replay(context: Context, recorder: Recorder, first: StepAttempt, judge: Judg
     second = _run_again(context, recorder, first, judge, watch=False)
     if not second.recurs:
         return second
-    with torch.compiler.set_stance("force_eager"):
+    with uncompiled():
         return _run_again(context, recorder, second, judge, watch=True)
 
 

@@ -5,6 +5,7 @@ from torch.ao.quantization import PerChannelMinMaxObserver
 
 import kit
 from robust_trainer.probes.no_trace import no_trace
+from robust_trainer.upstream.torch.compiler import uncompiled
 
 
 class Tagged(torch.Tensor):
@@ -33,3 +34,12 @@ def test_a_probe_leaves_the_buffers_as_they_were(make):
         model(torch.arange(12.0).view(3, 4))
         assert not kit.same(list(model.buffers()), values)
     assert kit.same(list(model.buffers()), values) and list(map(id, model.buffers())) == list(map(id, buffers))
+
+
+def test_compilation_is_back_in_whichever_order_two_probes_end():
+    first, second = uncompiled(), uncompiled()
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None), second.__exit__(None, None, None)
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph.forward)(torch.ones(1))
+    assert len(graphs) == 1

@@ -1,6 +1,5 @@
 """What a model implies about its tokens, read through PEFT's and torch's wrappers."""
 
-from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
@@ -37,12 +36,6 @@ def without_wrappers(model: Any) -> Any:
             model = model._modules[inner.pop()]
         else:
             return model
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    """A block in which compiled modules run eagerly, so that a probe's shapes do not enter their caches."""
-    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
-    return stance
 
 
 def base_model(model: Any) -> Any:

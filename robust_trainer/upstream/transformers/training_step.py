@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from .. import user_code
 from ..kinds import Trainer
-from . import language_model
+from ..torch.compiler import uncompiled
 from .seams import Seam, Seams
 
 _TRAINER_MODULE: Any = transformers.trainer  # what it has depends on the release
@@ -30,7 +30,7 @@ def model_in_training(trainer: Trainer) -> Iterator[nn.Module]:
             _keep_what_liger_patches(undo, trainer.model)
             _TRAINER_MODULE.apply_liger_kernel(trainer.model, trainer.args.liger_kernel_config)
         if trainer.args.torch_compile:  # the shapes that it has seen decide which kernels training gets
-            undo.enter_context(language_model.uncompiled())
+            undo.enter_context(uncompiled())
         model = trainer._wrap_model(trainer.model, training=False)
         if model is trainer.model:  # under DataParallel, upstream leaves out accelerate, and its mixed precision
             model = trainer.accelerator.prepare_model(model, evaluation_mode=True)
