@@ -12,6 +12,7 @@ from ..upstream.engines import MODEL_PARALLEL, engine_of
 from ..upstream.kinds import Trainer
 from ..upstream.torch.tensors import is_compiled
 from ..upstream.transformers import collation, language_model
+from ..upstream.trl import fused_head
 from .excerpts import Inputs
 
 
@@ -55,6 +56,7 @@ class CallWatcher(ExitStack):
     def _note(self, model: nn.Module, arguments: tuple[Any, ...], keywords: Inputs) -> None:
         if torch.compiler.is_compiling() or self.inputs is not None or not torch.is_grad_enabled():
             return
+        keywords = {name: value for name, value in keywords.items() if name not in fused_head.SWITCH}
         if not arguments:
             self.inputs = dict(keywords)
         elif len(arguments) == 1:

@@ -20,7 +20,9 @@ def weights_not_loaded(model: Any) -> list[str]:
     matrices = _matrices(model)
     if pretrained.was_loaded(model):
         loaded = {name for names, weight in matrices if pretrained.came_from_a_file(weight) for name in names}
-        return [names[0] for names, _ in matrices if loaded.isdisjoint(names)]
+        sources = [weight for names, weight in matrices if not loaded.isdisjoint(names)]
+        new = [(names[0], weight) for names, weight in matrices if loaded.isdisjoint(names)]
+        return [name for name, weight in new if not any(_is_copy(weight, source) for source in sources)]
 
     prefix = f"{base_model(model).base_model_prefix}."
     stored = {name.removeprefix(prefix): name for name in files}
@@ -38,6 +40,13 @@ def weights_not_loaded(model: Any) -> list[str]:
         return []  # not even those were loaded that could have been
     claimed = {name for name, _ in present}
     return _not_renamed(missing, {name: file for name, file in files.items() if name not in claimed})
+
+
+def _is_copy(weight: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether a script has made it from a weight that was loaded, as it does to untie a head."""
+    if weight.shape != source.shape:
+        return False
+    return torch.equal(*(each.detach()[-1:, :_COMPARED_VALUES].float().cpu() for each in (weight, source)))
 
 
 def _not_renamed(missing: list[tuple[str, torch.Tensor]], others: dict[str, Path]) -> list[str]:
