@@ -63,6 +63,7 @@ def stand_in(steps, rows):
         world_size=1,
         steps_done=0,
         warned_of=set(),
+        finding_from=lambda verdict: verdict,
     )
     run.log = lambda: Log({step: row for step, row in rows.items() if step <= run.steps_done}, run.steps_done, steps)
     return run

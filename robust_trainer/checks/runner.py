@@ -133,7 +133,7 @@ class Runner:
             self._load_state(active)
 
     def _load_state(self, active: _ActiveCheck) -> None:
-        if active.name in self._saved_states:
+        if self._saved_states.get(active.name) is not None:
             with self._optional(f"Restoring the state of {active.name}", user_check=active.is_users):
                 active.check.load_state_dict(self._saved_states[active.name])
 

@@ -118,7 +118,8 @@ def test_a_backward_only_fault_names_its_module_and_row():
     mlp.forward = lambda x: forward(x) + (root_of_zero_in_row_2(x) if trainer.state.global_step == 1 else 0)
     trainer = kit.make(model=model)
     trainer.train()
-    (incident,) = kit.said(trainer)
+    (incident,) = kit.incidents(trainer, "step_skipped")
+    assert kit.alarms(trainer) == ["step_skipped"]
     assert {key: incident.details[key] for key in ("kind", "module", "rows")} == {
         "kind": "gradient",
         "module": "model.layers.0.mlp",

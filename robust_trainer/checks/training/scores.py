@@ -4,8 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ...curves.losses import no_better_than_baseline
+import msgspec
+
+from ...curves.log import Facts
+from ...curves.losses import loss_rose, no_better_than_baseline
 from ...incidents import Incident, defaults
+from ...messages.check_skipped import step_aside_on_error
 from ...probes.forward import forward_passes
 from ...probes.scoring import chance_loss
 from ...scores import causes
@@ -106,7 +110,8 @@ class Scores(Check):
         return asdict(self._state) if self._applies else None
 
     def load_state_dict(self, state: Any) -> None:
-        self._state = _State(**state)
+        with step_aside_on_error("the checkpoint's record of them is damaged"):
+            self._state = msgspec.convert(state, _State)
 
     def _keep_evaluated(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._evaluated.add(Argument.INPUTS.of(args, kwargs))
@@ -151,8 +156,9 @@ class Scores(Check):
             remark = f" {run.steps_done} steps are too few to tell."
         elif has_failed:
             outcome = "did not learn"
-            cause, advice = causes.likely_cause(judgement, circumstances)
-            yield run.finding_from(no_better_than_baseline(judgement.result, figures, cause, advice))
+            if not _is_explained(run):
+                cause, advice = causes.likely_cause(judgement, circumstances)
+                yield run.finding_from(no_better_than_baseline(judgement.result, figures, cause, advice))
         if prose is not None:
             remark += f" On general prose its loss went from {self._state.prose:.3g} to {prose:.3g}."
         yield run.finding(
@@ -208,6 +214,13 @@ def _kind(run: Run) -> str | None:
     if target in ("class", "class of each token"):
         return "labels"
     return "language" if language_model.is_text_only(run.model) else None
+
+
+def _is_explained(run: Run) -> bool:
+    """Whether another warning says why the run has failed. The review of the curves may be giving one just now."""
+    if any(code in run.warned_of for code in ("diverged", "not_learning", "weights_unchanged")):
+        return True
+    return any(loss_rose(run.log(), Facts(warned_of=run.warned_of)))
 
 
 def _epochs(run: Run) -> float:

@@ -97,8 +97,10 @@ def test_overfitting_is_the_same_live_and_in_the_report_of_a_stock_run(keeps_bes
     settings |= {"save_strategy": "steps", "save_steps": 10}
     ours = trained(**settings, **evaluating(10))
     stock = trained(stock=True, output_dir="stock", **settings, **evaluating(10))
-    assert kit.alarms(ours) == [code for code, _ in alarms("stock")] == ["overfitting"] * (not keeps_best)
-    assert alarms("out") == alarms("stock") and kit.same(kit.weights(ours), kit.weights(stock))
+    assert [code for code, _ in alarms("stock")] == ["overfitting"] * (not keeps_best)
+    assert kit.alarms(ours) == ["overfitting"] * (not keeps_best) + ["not_learning"]  # the rows are noise
+    assert [each for each in alarms("out") if each[0] != "not_learning"] == alarms("stock")
+    assert kit.same(kit.weights(ours), kit.weights(stock))
 
 
 @pytest.mark.parametrize("flips", [True, False])
