@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..upstream import peft
-from ..upstream.torch.tensors import identity, readable
+from ..upstream.torch.tensors import identity, packed_weights, readable
 from ..upstream.transformers import loading, pretrained
 from ..upstream.transformers.language_model import base_model
 from .compare import Weights, equal
@@ -56,10 +56,12 @@ def is_left_to_loader(model: nn.Module, weights: Weights) -> bool:
 def _base_weights(model: nn.Module, weights: Weights) -> dict[str, str]:
     """The names of the base's weights that are in use and hold numbers, by the names that they had before PEFT."""
     adapters = peft.configs(model)
+    packed = packed_weights(model)
     return {
         peft.name_in_base(model, name): name
         for name, weight in weights.items()
         if readable(weight) is not None
+        and name not in packed
         and not peft.is_replaced(name)
         and not any(peft.owns(name, adapter) for adapter in adapters)
     }
