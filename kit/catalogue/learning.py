@@ -31,9 +31,9 @@ def choosing(greater_is_better):
             return {"wer": float((output.predictions[:, :-1].argmax(-1) != output.label_ids[:, 1:]).mean())}
 
         init = {"eval_dataset": table(HELD_OUT), "compute_metrics": word_error_rate}
-        every = {"eval_strategy": "steps", "eval_steps": 10, "save_strategy": "steps", "save_steps": 10}
+        every = {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "steps", "save_steps": 4}
         best = {"load_best_model_at_end": True, "metric_for_best_model": "wer", "greater_is_better": greater_is_better}
-        return subject.train(**language(data=table(TRAIN), init=init, max_steps=40, **every | best))
+        return subject.train(**language(data=table(TRAIN), init=init, max_steps=16, **every | best))
 
     return run
 

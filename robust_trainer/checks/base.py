@@ -87,7 +87,7 @@ class Run:
         codes: The codes of the check that has this view, with their default severities.
         cache: The results of `once`.
         warned_of: The codes of the run's warnings so far.
-        found_at_end: What the checks before this one have yielded in `on_end`, which is not recorded yet.
+        found_at_end: What the checks before this one have yielded in `on_final_model`, which is not recorded yet.
         run_id: Gives the run's id, which a resumed run keeps.
         is_tracked: Tells whether a tracker is on, or has been in this run.
     """
@@ -236,6 +236,9 @@ class Check:
 
     def on_end(self, run: Run) -> Findings:
         """The last step has been taken."""
+
+    def on_final_model(self, run: Run) -> Findings:
+        """The model has the weights that `train()` leaves in it: the best checkpoint's, if the run loads that."""
 
     def state_dict(self) -> Any:
         """What checkpoints keep for this check, in the types of JSON."""

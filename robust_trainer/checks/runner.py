@@ -27,7 +27,8 @@ from .surveys import Survey
 EarlyHook = Literal["before_wrapping", "before_training", "on_preview"]
 StepHook = Literal["on_batch", "on_rollout", "on_loss", "on_gradients", "on_step"]
 EvaluationHook = Literal["on_predictions", "on_evaluate"]
-Hook = Literal[EarlyHook, "on_start", StepHook, "on_log", EvaluationHook, "on_save", "on_model_saved", "on_end"]
+EndHook = Literal["on_end", "on_final_model"]
+Hook = Literal[EarlyHook, "on_start", StepHook, "on_log", EvaluationHook, "on_save", "on_model_saved", EndHook]
 _STEP_HOOKS = frozenset(get_args(StepHook))
 
 
@@ -160,7 +161,7 @@ class Runner:
         for active in self._by_hook.get(hook, ()):
             if active.check.follows_steps or hook not in _STEP_HOOKS:
                 found += self._collect(active, step, getattr(active.check, hook), active.run, *args)
-            if hook == "on_end":
+            if hook == "on_final_model":
                 self._run.found_at_end[:] = found
         return found
 

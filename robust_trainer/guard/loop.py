@@ -387,6 +387,9 @@ class Training:
         context.journal.record(*self._data.finish(), local=True)
         context.checks.call("on_end", done)
         context.checks.exchange()
+        if not context.trainer.args.load_best_model_at_end:  # so that the last log counts what is found
+            context.checks.call("on_final_model", done)
+            context.checks.exchange()
         if not has_finished and self.checkpoints.history.has_earlier_attempt_ahead():
             # Under a limit of 1, upstream now deletes all but the best checkpoint.
             context.memory.rotation.suspend(context.trainer.args)
@@ -396,6 +399,8 @@ class Training:
         """The ranks meet for the last time. A callback may end their group, and the first may go on to upload."""
         context = self._context
         context.memory.rotation.resume(context.trainer.args)
+        if context.trainer.args.load_best_model_at_end:
+            context.checks.call("on_final_model", context.steps_done)
         context.checks.exchange()
         return call(*args, **kwargs)
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ...curves.log import Facts
-from ...curves.losses import loss_rose, no_better_than_baseline
+from ...curves.losses import no_better_than_baseline
 from ...incidents import Incident, defaults
 from ...messages.check_skipped import step_aside_on_error
 from ...probes.forward import forward_passes
@@ -93,7 +92,7 @@ class Scores(Check):
         if _epochs(run) <= 1:
             state.loss_after_first_epoch = state.last_loss
 
-    def on_end(self, run: Run) -> Iterator[Incident]:
+    def on_final_model(self, run: Run) -> Iterator[Incident]:
         if not self._applies or run.steps_done < _FEWEST_STEPS:
             return
         state = self._state
@@ -217,10 +216,8 @@ def _kind(run: Run) -> str | None:
 
 
 def _is_explained(run: Run) -> bool:
-    """Whether another warning says why the run has failed. The review of the curves may be giving one just now."""
-    if any(code in run.warned_of for code in ("diverged", "not_learning", "weights_unchanged")):
-        return True
-    return any(loss_rose(run.log(), Facts(warned_of=run.warned_of)))
+    """Whether another warning has said why the run has failed."""
+    return any(code in run.warned_of for code in ("diverged", "not_learning", "weights_unchanged"))
 
 
 def _epochs(run: Run) -> float:

@@ -92,7 +92,7 @@ class TrainedReplies(Check):
             self._read(run, self._rows)
             self._ask_before(run)
 
-    def on_end(self, run: Run) -> Iterator[Incident]:
+    def on_final_model(self, run: Run) -> Iterator[Incident]:
         if run.steps_done < reply_records.FEWEST_STEPS or not self._questions:
             return
         if self._rows:

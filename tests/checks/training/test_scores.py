@@ -133,7 +133,7 @@ def test_a_collator_of_the_users_is_not_called_again(evaluates):
 
 def test_the_best_model_is_the_one_that_is_scored():
     def ruin(state):
-        if state.global_step == 59:
+        if state.global_step == 60:
             torch.nn.init.zeros_(trainer.model.classifier.weight)
 
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "save_strategy": "steps"}
@@ -144,6 +144,7 @@ def test_the_best_model_is_the_one_that_is_scored():
     trainer.add_callback(type("Ruin", (transformers.TrainerCallback,), on_step))
     trainer.train()
     assert trainer.state.best_global_step == 30 and said(trainer) == LEARNED
+    assert kit.incidents(trainer, "scores")[0].details["after"] == pytest.approx(trainer.state.best_metric, rel=1e-3)
 
 
 def counting(rows=640):
