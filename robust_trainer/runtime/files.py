@@ -1,5 +1,7 @@
 """Reading and writing on disks that may fail for a moment, in a process that may be killed at any time."""
 
+import math
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -25,6 +27,16 @@ def with_retry(read: Callable[[], T]) -> T:
     except OSError:
         time.sleep(_PAUSE_SECONDS)
         return read()
+
+
+def free_bytes(folder: Path) -> float:
+    """The space on the disk that holds this folder, or will. It is infinite for a mounted bucket that has no size."""
+    folder = folder.absolute()
+    try:
+        usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
+    except OSError:
+        return math.inf
+    return usage.free if usage.total else math.inf
 
 
 @contextmanager

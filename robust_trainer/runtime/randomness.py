@@ -1,6 +1,9 @@
 """The state of every random generator that a training step can draw from. Reading it needs no host sync."""
 
+import base64
+import json
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -24,6 +27,30 @@ class RandomState(NamedTuple):
         for device, state in self.devices:
             torch.get_device_module(device).set_rng_state(state, device)
 
+    def equals(self, other: "RandomState") -> bool:
+        return self._as_lists() == other._as_lists()
+
+    def encoded(self) -> str:
+        """The state as text for a JSON file."""
+        return base64.b64encode(zlib.compress(json.dumps(self._as_lists()).encode())).decode()
+
+    @classmethod
+    def decoded(cls, text: str, devices: list[torch.device]) -> "RandomState":
+        """The state that `encoded` gave, for a process with these devices."""
+        (version, words, gauss), numpy, cpu, of_devices = json.loads(zlib.decompress(base64.b64decode(text)))
+        states = (torch.tensor(each, dtype=torch.uint8) for each in of_devices)
+        return cls(
+            python=(version, tuple(words), gauss),
+            numpy=numpy,
+            cpu=torch.tensor(cpu, dtype=torch.uint8),
+            devices=list(zip((each for each in devices if each.type != "cpu"), states, strict=False)),
+        )
+
+    def _as_lists(self) -> list[Any]:
+        inner = {name: np.asarray(value).tolist() for name, value in self.numpy["state"].items()}
+        numpy = self.numpy | {"state": inner}
+        return [self.python, numpy, self.cpu.tolist(), [state.tolist() for _, state in self.devices]]
+
 
 class Generators:
     """Python's, NumPy's and torch's global generators, and those of some devices.
@@ -41,6 +68,11 @@ class Generators:
             cpu=torch.get_rng_state(),
             devices=[(device, torch.get_device_module(device).get_rng_state(device)) for device in self._devices],
         )
+
+
+def was_seeded() -> bool:
+    """Whether the process has set a seed. The one that torch picks for itself has 64 bits."""
+    return torch.initial_seed() < 2**32
 
 
 def can_restore_generator(device: torch.device) -> bool:
