@@ -14,6 +14,11 @@ def collectives_begun() -> int | None:
     return None
 
 
+def is_lost_rank(error: BaseException) -> bool:
+    """Whether a collective call has failed because another rank is gone. gloo says so in a plain `RuntimeError`."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))
+
+
 def default_store() -> Any:
     """The key-value store through which the ranks found each other."""
     return dist.distributed_c10d._get_default_store()

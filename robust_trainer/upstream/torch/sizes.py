@@ -5,6 +5,7 @@ import torch
 
 from ..kinds import Trainer
 from ..transformers.language_model import without_wrappers
+from ..trl import synced_reference
 from . import optimizer
 
 # Each is keyed by a word in the optimizer's name.
@@ -52,7 +53,7 @@ def checkpoint_bytes(trainer: Trainer) -> int:
     else:
         size = bytes_of(list(trainer.model.parameters()))
     if not trainer.args.save_only_model:
-        size += optimizer_bytes(trainer)
+        size += optimizer_bytes(trainer) + bytes_of(list(synced_reference.weights(trainer).values()))
     return size
 
 

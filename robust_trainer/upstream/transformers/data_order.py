@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import RandomSampler, SequentialSampler
-from transformers import EarlyStoppingCallback
+from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import has_length
 
 from .. import user_code
 from ..kinds import Trainer
 from ..versions import EVALUATES_LAST_STEP, RESUMES_IN_OWN_ORDER
-from . import schedule, training_loop
+from . import early_stopping, schedule, training_loop
 
 _IN_A_STEP = ("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_step_end")
 _AFTER_A_STEP = ("_maybe_log_save_evaluate", "log", "_save_checkpoint", "save_model", "_save")
@@ -85,7 +85,7 @@ def certain_steps(trainer: Trainer, before_train: bool = False) -> range:
 
 def _may_stop_at_evaluation(trainer: Trainer) -> bool:
     return (
-        any(isinstance(callback, EarlyStoppingCallback) for callback in trainer.callback_handler.callbacks)
+        bool(early_stopping.callbacks(trainer))
         or user_code.has_callback(trainer, "on_prediction_step", "on_evaluate")
         or user_code.overrides(trainer, "compute_metrics", "_evaluate")
         or trainer.hp_search_backend is not None  # a search may prune the trial
@@ -165,10 +165,19 @@ def is_shuffled(trainer: Trainer) -> bool:
 
 
 def _training_sampler(trainer: Trainer, before_train: bool) -> Any:
-    loader: Any = trainer.get_train_dataloader() if before_train else trainer.callback_handler.train_dataloader
-    batches = loader.batch_sampler
+    return sampler_of(trainer.get_train_dataloader() if before_train else trainer.callback_handler.train_dataloader)
+
+
+def sampler_of(loader: Any) -> Any:
+    """What decides the order of a loader's rows; `None` if it has nothing of the kind."""
+    batches = getattr(loader, "batch_sampler", None)
     unsharded = getattr(batches, "batch_sampler", batches)  # accelerate wraps it in this rank's shard
     return getattr(unsharded, "sampler", batches)
+
+
+def draws_from_global_generator(sampler: Any) -> bool:
+    """Whether it is one of the libraries' samplers that shuffle, and has been given no generator."""
+    return type(sampler) in (RandomSampler, LengthGroupedSampler) and sampler.generator is None
 
 
 def _puts_any_at(sampler: Any, epoch: int, places: range, rows: Any) -> bool:

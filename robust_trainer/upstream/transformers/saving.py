@@ -132,6 +132,19 @@ def save_unscheduled(trainer: Trainer, trial: Any) -> None:
 
 
 @contextmanager
+def operations_kept(trainer: Trainer) -> Iterator[None]:
+    """Lets a save in the block see the operations of all ranks in the state, and then counts on as if it had not."""
+    total = trainer.state.total_flos
+    current = trainer.current_flos
+    trainer.store_flos()
+    try:
+        yield
+    finally:
+        trainer.state.total_flos = total
+        trainer.current_flos = current
+
+
+@contextmanager
 def without_other_ranks(trainer: Trainer) -> Iterator[Callable[[], None]]:
     """Lets one rank of DDP save. Upstream needs the others only to count operations, and to find the best checkpoint.
 

@@ -56,17 +56,17 @@ def send_table(trainer: Any, name: str, rows: list[dict[str, str]]) -> None:
         if isinstance(callback, TensorBoardCallback) and callback.tb_writer is not None:
             callback.tb_writer.add_text(name, _as_code_block(rows), trainer.state.global_step)
     columns = {title: [row[title] for row in rows] for title in rows[0]}
-    if wandb := _running("wandb"):
+    if wandb := running("wandb"):
         table = wandb.Table(columns=list(columns), data=[list(row.values()) for row in rows])
         wandb.log({name: table}, commit=False)  # it joins the run's last log, so that W&B counts no further step
-    if mlflow := _running("mlflow"):
+    if mlflow := running("mlflow"):
         mlflow.log_table(data=columns, artifact_file=f"{name}.json")
-    if trackio := _running("trackio"):
+    if trackio := running("trackio"):
         pandas = importlib.import_module("pandas")  # datasets depends on it
         trackio.log({name: trackio.Table(dataframe=pandas.DataFrame(columns))})
 
 
-def _running(library: str) -> Any:
+def running(library: str) -> Any:
     """The library's module, if it has a run."""
     module = sys.modules.get(library)
     if module is None or not _has_run(library):

@@ -1,5 +1,6 @@
 """What the guard needs to know of upstream's training loop, with the differences between releases."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -7,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import EarlyStoppingCallback
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import has_length
 
@@ -15,6 +15,7 @@ from ...incidents import Incident
 from ..kinds import Trainer
 from ..trl.batch_formats import IGNORED
 from ..versions import HAS_NORM_METHOD, HONOURS_SYNC_EACH_BATCH, STEPS_ON_SHORT_WINDOW
+from . import early_stopping
 from .language_model import base_model
 from .seams import Seam, Seams
 
@@ -157,13 +158,27 @@ def ends_epoch(trainer: Trainer) -> bool:
 
 def has_finished(trainer: Trainer) -> bool:
     """Whether the run has taken its planned steps or has stopped early. Another callback may only have paused it."""
-    if trainer.state.global_step >= trainer.state.max_steps:
-        return True
-    return any(
-        callback.early_stopping_patience_counter >= callback.early_stopping_patience
-        for callback in trainer.callback_handler.callbacks
-        if isinstance(callback, EarlyStoppingCallback)
-    )
+    return trainer.state.global_step >= trainer.state.max_steps or early_stopping.has_stopped(trainer)
+
+
+def windows_a_pass(trainer: Trainer) -> int:
+    """The steps of an epoch, for a loader that has a length."""
+    loader: Any = trainer.callback_handler.train_dataloader
+    return max(math.ceil(len(loader) / trainer.args.gradient_accumulation_steps), 1)
+
+
+def set_place_in_stream(trainer: Trainer, passes: int, batches: int) -> None:
+    """Sets `state.epoch`. Upstream takes each pass over a stream to be as long as the whole run."""
+    trainer.state.epoch = passes + batches / (trainer.state.max_steps * trainer.args.gradient_accumulation_steps)
+
+
+def persistent_evaluation_loaders(trainer: Trainer) -> list[Any]:
+    """The loaders whose workers an earlier evaluation of this run would have left running."""
+    has_evaluated = any(key.startswith("eval_") for entry in trainer.state.log_history for key in entry)
+    if not has_evaluated or not trainer.args.dataloader_persistent_workers or trainer.eval_dataset is None:
+        return []
+    names = list(trainer.eval_dataset) if isinstance(trainer.eval_dataset, dict) else [None]
+    return [trainer.get_eval_dataloader(name) for name in names]
 
 
 def is_past_first_pass(trainer: Trainer) -> bool:

@@ -4,16 +4,17 @@ All of it changes the trainer and the model, so it belongs in a block of `probes
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import transformers.trainer
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from .. import user_code
-from ..kinds import Trainer
+from ..kinds import Trainer, is_rl
 from ..torch.compiler import uncompiled
 from .seams import Seam, Seams
 
@@ -50,6 +51,32 @@ def run(trainer: Trainer, model: nn.Module, batch: Any) -> float:
     with Seams(trainer) as seams:
         seams.wrap(trainer, Seam.PREPARE.value, lambda _, inputs: inputs)  # GRPO and RLOO would generate again
         return float(step(model, dict(batch), count))
+
+
+def first_window(trainer: Trainer, before_fetch: Callable[[], None] | None) -> list[Any]:
+    """The micro-batches of a run's first step, from a loader of their own."""
+    loader: Any = trainer.get_train_dataloader()
+    if hasattr(loader, "set_epoch"):
+        loader.set_epoch(0)
+    if before_fetch is not None:
+        before_fetch()
+    fetch = Seams(trainer).current(Seam.WINDOW)
+    try:
+        batches, _ = fetch(iter(loader), trainer.args.gradient_accumulation_steps, trainer.args.device)
+    finally:
+        if loader in trainer.accelerator.gradient_state.dataloader_references:  # it would count as the active one
+            loader.end()
+    trainer.current_gradient_accumulation_steps = len(batches)
+    return list(batches)
+
+
+def forward_only(trainer: Trainer, model: nn.Module, batch: Any, num_items: int | None) -> None:
+    """Computes a fetched batch's loss as the step would. In RL it only generates and scores."""
+    inputs = Seams(trainer).current(Seam.PREPARE)(batch)
+    if not is_rl(trainer):
+        count = None if num_items is None else torch.tensor(num_items, device=trainer.args.device)
+        with trainer.compute_loss_context_manager():
+            trainer.compute_loss(model, inputs, num_items_in_batch=count)
 
 
 def align_special_tokens(trainer: Trainer) -> None:

@@ -108,9 +108,10 @@ def batches_a_rollout(trainer: RlTrainer) -> int:
     return int((trainer.args.steps_per_generation or 1) * trainer.args.num_iterations)
 
 
-def is_within_rollout(trainer: RlTrainer) -> bool:
-    """Whether the next step would reuse completions that an earlier one generated."""
-    return bool(trainer.state.global_step * trainer.args.gradient_accumulation_steps % batches_a_rollout(trainer))
+def is_within_rollout(trainer: RlTrainer, steps_ahead: int = 0) -> bool:
+    """Whether the next step, or one that many later, would reuse completions that an earlier one generated."""
+    steps = trainer.state.global_step + steps_ahead
+    return bool(steps * trainer.args.gradient_accumulation_steps % batches_a_rollout(trainer))
 
 
 def drop_rollouts(trainer: Trainer) -> None:
