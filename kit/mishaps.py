@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import traceback
@@ -76,3 +77,33 @@ def small_device(model, tokens, phase="forward", when=lambda: True):
         after_embedding
     )
     return model
+
+
+def ends_once(step, number=signal.SIGTERM, event="step_begin"):
+    """A callback that sends the signal after `step` steps, in the first attempt that gets there."""
+
+    def end():
+        if not Path("ended").exists():
+            Path("ended").touch()
+            sender(number)()
+
+    return at(event, step, end)
+
+
+def first_step(trainer):
+    """Gives a list that gets the step at which the trainer's next run begins."""
+    seen = []
+    trainer.add_callback(On(train_begin=lambda state, **_: seen.append(state.global_step)))
+    return seen
+
+
+def broken_off(trainer, step, number=signal.SIGTERM, resume=None):
+    """Trains a copy of the trainer in another process, which the signal ends after `step` steps."""
+    state = random.getstate()
+
+    def job():
+        random.setstate(state)  # a fork seeds it anew
+        trainer.add_callback(at("step_begin", step, sender(number)))
+        trainer.train(resume_from_checkpoint=resume)
+
+    assert forked(job) in (-number, KEYBOARD_INTERRUPT)

@@ -89,6 +89,12 @@ class GuardConfig:
         samples (`str`, defaults to `"file"`):
             Where the model's replies before and after training go: to a private `"file"` in `output_dir`, to the
             `"tracker"` too, or `"off"`, which generates none. They hold text from the dataset.
+        auto_resume (`bool`, defaults to `True`):
+            A plain `train()` goes on from an attempt at the same job that was ended from outside.
+            `train(resume_from_checkpoint=False)` always starts over.
+        save_seconds (`float`, *optional*):
+            The most work that a kill may cost. `None` is 10 minutes, or 50 times a save's duration if that is more.
+            `rescue=False` and `save_strategy="no"` turn these saves off.
     """
 
     enabled: bool = _setting("enabled", True)
@@ -105,6 +111,8 @@ class GuardConfig:
     stall_seconds: float | None = _setting("stall_seconds", None)
     mend: bool = _setting("mend", True)
     samples: Literal["file", "tracker", "off"] = _setting("samples", "file")
+    auto_resume: bool = _setting("auto_resume", True)
+    save_seconds: float | None = _setting("save_seconds", None)
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self)):
@@ -128,7 +136,7 @@ def _valid_instead(name: str, value: Any) -> str | None:
     elif name in _MINIMUM:
         is_valid = type(value) is int and value >= _MINIMUM[name]
         valid = f"an integer of {_MINIMUM[name]} or more"
-    elif name == "stall_seconds":
+    elif name in ("stall_seconds", "save_seconds"):
         is_valid = value is None or (type(value) in (int, float) and 0 < value < math.inf)
         valid = "a number of seconds above 0, or None"
     else:

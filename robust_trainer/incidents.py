@@ -18,6 +18,7 @@ InfoCode = Literal[
     "earlier_attempt",
     "non_finite_loss",
     "rehearsal",
+    "resumed",
     "scores",
     "spike",
 ]

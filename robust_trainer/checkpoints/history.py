@@ -108,6 +108,18 @@ class CheckpointHistory:
             self._prune(has_finished)
         self.needs_review = False
 
+    def drop_clock_saves(self) -> None:
+        """Deletes the saves by the clock of this run, and of other attempts at its job."""
+        if not self._context.trainer.args.should_save:
+            return
+        job = self._context.memory.job
+        ours = SavedState(job=job.parts, first_results=job.first_results)
+        with self._context.optional("Deleting old checkpoints"):
+            found = [each for each in map(identify, layout.checkpoints(self._folder)) if each.state.by_clock]
+            run = self._context.journal.history.run
+            spare = {each.step for each in found if each.run == run or each.state.is_same_job(ours)}
+            self._delete(retention.deletable(found, retention.Attempt(spare=spare, doubted=spare)))
+
     def _prune(self, has_finished: bool = False) -> None:
         """Deletes the checkpoints that retention lets go."""
         self._has_new_save = False
@@ -116,9 +128,12 @@ class CheckpointHistory:
         with self._context.optional("Deleting old checkpoints"):
             if self._saved:
                 discard_previous(self._own[max(self._saved)])
-            for each in retention.deletable(self._in_folder(), self._attempt(has_finished)):
-                shutil.rmtree(each.path, ignore_errors=True)
-                self._forget(each.step)
+            self._delete(retention.deletable(self._in_folder(), self._attempt(has_finished)))
+
+    def _delete(self, checkpoints: list[Checkpoint]) -> None:
+        for each in checkpoints:
+            shutil.rmtree(each.path, ignore_errors=True)
+            self._forget(each.step)
 
     def _forget(self, step: int) -> None:
         """Keeps a checkpoint that has been deleted from being offered."""

@@ -95,6 +95,7 @@ def left_by_earlier_runs(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
     """Those at higher steps than the latest run has reached.
 
     A copy changes the times of files, so only the time in the guard's own file can make a lower step the latest.
+    Another attempt at the same job is not left over, since it has done the same steps and more.
     A run that has only rescues, which stock would not have written, displaces only what is known to be another job's.
     """
     complete = [each for each in checkpoints if _has_trainer_state(each.path)]
@@ -103,13 +104,16 @@ def left_by_earlier_runs(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
         return []
     ahead = [each for each in complete if each.step > latest.step and not each.unchecked]
     earlier = [each for each in ahead if each.saved_at < latest.saved_at]
+    earlier = [each for each in earlier if each.run == latest.run or not each.state.is_same_job(latest.state)]
     if all(each.state.rescue for each in complete if each.run == latest.run):
         return [each for each in earlier if _are_different_jobs(each, latest)]
     return earlier
 
 
 def _are_different_jobs(first: Checkpoint, second: Checkpoint) -> bool:
-    """Whether two checkpoints show other numeric arguments, or other data."""
+    """Whether two checkpoints record other jobs, or else show other numeric arguments or other data."""
+    if first.state.job and second.state.job:
+        return not first.state.is_same_job(second.state)
     if layout.saved_arguments(first.path) != layout.saved_arguments(second.path):
         return True
     data = [each.state.check_states().get(stored_names.IDENTITY) for each in (first, second)]

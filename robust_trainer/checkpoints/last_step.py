@@ -78,13 +78,12 @@ class LastStep:
         self._is_evaluated = False
         self._sample_weights(complete=self._has_own_step)
 
-    def note_next_step(self) -> None:
-        """The next step begins, at the point where a resumed run would restore the generators.
-
-        The recorder's state of them cannot serve. It is taken later, when `on_step_begin` may have drawn from them.
-        """
-        if self._position is None:
-            self._position = self._current_position()
+    def note_next_step(self) -> RandomState:
+        """The next step's batches are about to be fetched. Returns the state of the generators."""
+        if self._position is not None:  # the last fetch found the data at its end
+            return self._recorder.generators.state()
+        self._position = self._current_position()
+        return self._position.random
 
     def has_its_weights(self) -> bool:
         """Whether the model still holds the weights of this step."""

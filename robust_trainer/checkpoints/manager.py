@@ -8,22 +8,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..checks import stored_names
 from ..checks.base import Step
 from ..guard.context import Context
 from ..incidents import Incident
 from ..mends.best_direction import BestDirection
+from ..runtime.files import free_bytes
 from ..step import weight_scans
 from ..step.decision import Skips
 from ..step.step import Stepper
 from ..upstream.kinds import is_rl
+from ..upstream.torch import sizes
 from ..upstream.transformers import layout, saving
 from ..upstream.transformers.seams import Seam, Seams
+from ..upstream.trl import synced_reference
 from ..weights.save_observer import SaveObserver
 from . import verify_load
 from .best import FairComparison
+from .clock import SaveClock
 from .history import CheckpointHistory
 from .inspect import BAD_OPTIMIZER
 from .last_step import LastStep
+from .position import DataPosition
 from .resume import Origin, unusable
 from .rollback import Rollback
 from .save import Save, discard_previous
@@ -32,13 +38,24 @@ from .state_file import SavedState
 # How many in a row make a run a failing one. A few steps without a finite loss may only have had masked labels.
 _FAILING_SKIPS = 2
 _FAILING_STEPS = 8
+_ROOM = 1.2  # times the estimated size of a checkpoint
 
 
-@dataclass(frozen=True)
-class _RescueRequest:
+@dataclass(frozen=True, kw_only=True)
+class Unscheduled:
+    """A save that the arguments have not asked for.
+
+    Attributes:
+        pending: What is still due at its step.
+        inexact: Why a resume from it will differ from an unbroken run.
+        together: All ranks take part.
+        by_clock: The run goes on after it.
+    """
+
     pending: list[str]
     inexact: str
-    together: bool  # all ranks take part
+    together: bool
+    by_clock: bool = False
 
 
 class CheckpointManager:
@@ -54,7 +71,16 @@ class CheckpointManager:
         is_saving: A checkpoint is being written.
     """
 
-    def __init__(self, context: Context, stepper: Stepper, last_step: LastStep, folder: Path, origin: Origin) -> None:
+    def __init__(
+        self,
+        context: Context,
+        stepper: Stepper,
+        last_step: LastStep,
+        position: DataPosition,
+        clock: SaveClock,
+        folder: Path,
+        origin: Origin,
+    ) -> None:
         self.folder = folder
         self.history = CheckpointHistory(context, folder, origin)
         self.rollback = Rollback(context, stepper, self.history, origin)
@@ -62,13 +88,15 @@ class CheckpointManager:
         self._context = context
         self._stepper = stepper
         self._last_step = last_step
+        self._position = position
+        self._clock = clock
         direction = BestDirection(context, folder)
         if origin.checkpoint:
             direction.resume(origin.checkpoint)
         self._best = FairComparison(context.trainer, origin.state.best_non_finite_share, direction)
         self._saves_together = context.ranks.world == 1 or context.engine.takes_model_apart
         self._all_ranks_save = False
-        self._rescue: _RescueRequest | None = None
+        self._rescue: Unscheduled | None = None
         self._latest: Save | None = None
         self._pending_at_latest: list[str] = []
         self._warned_of: Save | None = None
@@ -125,10 +153,10 @@ class CheckpointManager:
             save.update(pending=self._pending_at_latest, inexact=inexact)
 
     @contextmanager
-    def rescuing(self, pending: list[str], inexact: str, together: bool) -> Iterator[None]:
-        """Makes the save in this block a rescue."""
-        self._rescue = _RescueRequest(pending=pending, inexact=inexact, together=together)
-        self._all_ranks_save = together and not self._saves_together
+    def rescuing(self, request: Unscheduled) -> Iterator[None]:
+        """Makes the save in this block a rescue, or a save by the clock."""
+        self._rescue = request
+        self._all_ranks_save = request.together and not self._saves_together
         try:
             yield
             if self._all_ranks_save:
@@ -136,6 +164,10 @@ class CheckpointManager:
         finally:
             self._rescue = None
             self._all_ranks_save = False
+
+    def has_room(self, checkpoints: int) -> bool:
+        """Whether the disk can take so many more."""
+        return free_bytes(self.folder) >= checkpoints * _ROOM * sizes.checkpoint_bytes(self._context.trainer)
 
     def trouble(self) -> str:
         """How the run is failing; empty if it is not."""
@@ -170,6 +202,9 @@ class CheckpointManager:
         if self._withheld_save:
             return None
 
+        began = time.monotonic()
+        if not self._rescue and self.history.rescues() and not self.has_room(1):
+            self.history.drop_clock_saves()
         save = Save(context, layout.checkpoint_at(self.folder, context.steps_done), self._state())
         best = trainer.state.best_model_checkpoint
         keep_best = partial(self._keep_best_scheduled, save, best)
@@ -193,15 +228,28 @@ class CheckpointManager:
         elif self._saves_together:
             self.share()
         context.checks.call("on_save", context.steps_done, save.target)
-        if not trainer.control.should_save and not self._rescue:  # a script's own call, which no `on_save` follows
+        is_scripts_own = not trainer.control.should_save and not self._rescue
+        if is_scripts_own or (self._rescue and self._rescue.by_clock):  # no `on_save` follows these
             self._prove(save)
+        self._clock.note_save(time.monotonic() - began)
         return result
 
     def _write(self, save: Save, upstream: Callable[[], Any], keep_best: Callable[[], None]) -> Any:
-        if self._rescue is None or self._rescue.together:
-            return save.write(upstream, before_state=keep_best)
+        """Under DDP a save by the clock makes no collective call either, so that it may fail on one rank alone."""
+        request = self._rescue
+        if request is None or (request.together and (self._saves_together or not request.by_clock)):
+            return save.write(upstream, before_state=partial(self._before_state, save, keep_best))
         with saving.without_other_ranks(self._context.trainer) as show_best_step:
-            return save.write(upstream, before_state=show_best_step)
+            return save.write(upstream, before_state=partial(self._before_state, save, show_best_step))
+
+    def _before_state(self, save: Save, settle_best: Callable[[], None]) -> None:
+        """The last moment before the trainer's state is written, which marks the checkpoint as complete."""
+        context, trainer = self._context, self._context.trainer
+        settle_best()
+        can_resume = context.config.mend and not trainer.args.save_only_model and not context.engine.takes_model_apart
+        if can_resume and synced_reference.has_moved(trainer):
+            with context.optional("Saving the reference model"):
+                synced_reference.save(trainer, save.target)
 
     @contextmanager
     def _rescues_hidden(self) -> Iterator[None]:
@@ -222,7 +270,7 @@ class CheckpointManager:
             rollbacks=self.rollback.done,
             best_non_finite_share=self._best.share,
             detector=stepper.detector.state(),
-            checks=context.checks.states(),
+            checks=context.checks.states() | {stored_names.POSITION: self._position.state()},
             optimizer_finite=weight_scans.optimizer_is_finite(context),
             failing=self.trouble(),
             own_loader=saving.has_own_reader(context.trainer),
@@ -230,9 +278,12 @@ class CheckpointManager:
             saved_at=time.time(),
             severity=dict(context.config.severity),
             strict=context.config.strict,
+            job=context.memory.job.parts,
+            first_results=context.memory.job.first_results,
         )
         if self._rescue:
             state.rescue = not self.history.is_scheduled(context.steps_done)
+            state.by_clock = state.rescue and self._rescue.by_clock
             state.pending = self._rescue.pending
             state.inexact = self._rescue.inexact
         return state

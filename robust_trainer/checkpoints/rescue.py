@@ -1,4 +1,4 @@
-"""Saves the last finished step when a signal or an exception is about to end the run.
+"""Saves the last finished step outside the schedule: when a signal or an exception ends the run, or by the clock.
 
 A rescue holds that step as an unbroken run would have gone on from it, or it is not written. It writes over no good
 scheduled checkpoint, and retention never lets one go for its sake.
@@ -14,28 +14,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..data.expectations import is_stream
-from ..data.sample import spread
 from ..guard.context import Context, Phase
-from ..probes.batches import batch_maker
-from ..runtime.randomness import can_restore_generator
 from ..runtime.ranks import Ranks
 from ..runtime.text import exception_line
 from ..step import weight_scans
 from ..step.step import Stepper
 from ..upstream import engines
-from ..upstream.kinds import Trainer, is_rl
-from ..upstream.transformers import layout, saving, training_loop
-from ..upstream.trl import rl
-from ..upstream.versions import RESUMES_IN_OWN_ORDER
+from ..upstream.transformers import layout, saving
+from .exact import why_inexact
 from .inspect import inspect
 from .last_step import LastStep
-from .manager import CheckpointManager
+from .manager import CheckpointManager, Unscheduled
 
 _PASSES: tuple[Phase, ...] = ("forward pass", "backward pass", "generation")
-_ROWS_TRIED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,10 +97,35 @@ class Rescue:
                 if all_ranks and (self._manager.trouble() or not has_broken_in_step):
                     self._manager.close()
         except Exception as error:
-            may_quote_a_row = context.journal.is_tracked() and not isinstance(error, OSError)
-            words = type(error).__name__ if may_quote_a_row else exception_line(error)
-            return Rescued(not_saved=f"the save raised {words}", has_raised=True)
+            return Rescued(not_saved=f"the save raised {self._words_for(error)}", has_raised=True)
         return rescued
+
+    def save_by_clock(self) -> str:
+        """Saves the step that has just ended, and the run goes on. Returns why not, if it has not. For all ranks."""
+        manager, ranks = self._manager, self._context.ranks
+        obstacle = manager.trouble() or self._damage(None) or self._temporary_obstacle()
+        if not obstacle and not manager.has_room(2):
+            obstacle = "the disk would have no room left for a scheduled checkpoint"
+        everyones = ranks.gather((obstacle, manager.current_save() is not None))
+        if all(has_saved for _, has_saved in everyones):
+            return ""
+        if obstacle := next((reason for reason, _ in everyones if reason), ""):
+            return obstacle
+
+        failure = ""
+        request = Unscheduled(pending=self._last_step.pending(), inexact="", together=True, by_clock=True)
+        with saving.operations_kept(self._trainer), self._last_step.rewound(), manager.rescuing(request):
+            try:
+                saving.save_unscheduled(self._trainer, self._trial)
+            except Exception as error:
+                if self._context.engine.takes_model_apart:  # the others may be waiting in the save's collective calls
+                    raise
+                failure = f"the save raised {self._words_for(error)}"
+                self._context.progress.phase = "training loop"
+        failure = next(filter(None, ranks.gather(failure)), "")
+        if failure and self._trainer.args.should_save:
+            _remove_if_unfinished(self._target())
+        return failure
 
     def outcome_after_loop(self) -> Rescued:
         """After the loop, where the ranks no longer meet."""
@@ -129,7 +145,7 @@ class Rescue:
             return Rescued(not_saved=f"this step is not one to go on from: {manager.trouble()}")
         save = manager.current_save()
         if not ranks.any(save is None) and save is not None:
-            inexact = _why_inexact(self._trainer)
+            inexact = why_inexact(self._context)
             manager.use_as_rescue(save, inexact)
             return self._outcome(inexact)
 
@@ -137,7 +153,7 @@ class Rescue:
         if obstacle := next(filter(None, obstacles), ""):
             return Rescued(not_saved=obstacle)
         is_alone = ranks.world < self._context.ranks.world
-        inexact = _why_inexact(self._trainer)
+        inexact = why_inexact(self._context)
         if is_alone and not inexact:
             inexact = "the random state of the other ranks is missing"
         self._write(inexact, is_alone)
@@ -146,9 +162,9 @@ class Rescue:
     def _write(self, inexact: str, is_alone: bool) -> None:
         trainer, target = self._trainer, self._target()
         is_new = not target.exists()
-        pending = self._last_step.pending()
+        request = Unscheduled(pending=self._last_step.pending(), inexact=inexact, together=not is_alone)
         try:
-            with self._last_step.rewound(), self._manager.rescuing(pending, inexact, together=not is_alone):
+            with self._last_step.rewound(), self._manager.rescuing(request):
                 saving.save_unscheduled(trainer, self._trial)
                 if not is_alone:  # a callback may make a collective call
                     with suppress(Exception):  # the checkpoint is complete, and a callback may be what ended the run
@@ -157,6 +173,10 @@ class Rescue:
             if is_new and trainer.args.should_save:
                 _remove_if_unfinished(target)
             raise
+
+    def _words_for(self, error: Exception) -> str:
+        may_quote_a_row = self._context.journal.is_tracked() and not isinstance(error, OSError)
+        return type(error).__name__ if may_quote_a_row else exception_line(error)
 
     def _outcome(self, inexact: str) -> Rescued:
         save = self._manager.current_save()
@@ -217,36 +237,3 @@ def _remove_if_unfinished(target: Path) -> None:
     with suppress(OSError):
         if layout.unfinished(target):
             shutil.rmtree(target, ignore_errors=True)
-
-
-def _why_inexact(trainer: Trainer) -> str:
-    """What keeps a resume from this step from being bit-identical to a run that went on."""
-    if trainer.args.save_only_model:
-        return "save_only_model leaves out the optimizer and the random state"
-    if trainer.args.ignore_data_skip:
-        return "ignore_data_skip starts the epoch again"
-    if is_rl(trainer) and rl.is_within_rollout(trainer):
-        return "this step is in the middle of a rollout, whose completions are generated anew"
-    if training_loop.is_past_first_pass(trainer):
-        return "the stream is past its first pass, where upstream loses its position"
-    if not can_restore_generator(trainer.args.device):
-        return "this device's random state cannot be set back to the end of the step"
-    epoch = float(trainer.state.epoch or 0)
-    if epoch > 1 and not epoch.is_integer() and not RESUMES_IN_OWN_ORDER and not is_rl(trainer):
-        return "transformers 4 finishes this epoch in the order of the first"
-    if not epoch.is_integer() and _draws_at_random(trainer):
-        return "the collator or the dataset draws random numbers, which upstream does not restore within an epoch"
-    return ""
-
-
-def _draws_at_random(trainer: Trainer) -> bool:
-    with suppress(Exception):  # the collator may be what ended the run
-        if not is_stream(trainer.train_dataset):
-            rows = spread(len(trainer.train_dataset), _ROWS_TRIED)
-            with batch_maker(trainer) as collate:
-                return not all(map(torch.equal, _tensors(collate(rows)), _tensors(collate(rows))))
-    return False
-
-
-def _tensors(batch: Any) -> list[torch.Tensor]:
-    return [each.nan_to_num() for each in batch.values() if isinstance(each, torch.Tensor)]

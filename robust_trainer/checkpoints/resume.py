@@ -9,7 +9,7 @@ from pathlib import Path
 from ..guard.context import Context
 from ..incidents import Incident, Severity, fault, finding
 from ..messages.check_skipped import check_skipped
-from ..messages.resume import files_have_changed
+from ..messages.resume import earlier_attempt, files_have_changed
 from ..runtime.text import listed
 from ..upstream.transformers import layout, saving
 from . import saved_tensors
@@ -20,11 +20,16 @@ from .state_file import STATE_FILE, SavedState
 
 @dataclass
 class Origin:
-    """Where a run starts: afresh, or from a checkpoint and the guard's state in it."""
+    """Where a run starts: afresh, or from a checkpoint and the guard's state in it.
+
+    Attributes:
+        not_resumed: Why a plain `train()` has not gone on from what the folder holds.
+    """
 
     checkpoint: Path | None = None
     state: SavedState = field(default_factory=SavedState)
     passed_over: list[Path] = field(default_factory=list)
+    not_resumed: str = ""
 
 
 def choose(context: Context, requested: bool | str | os.PathLike[str]) -> Origin:
@@ -93,16 +98,9 @@ def note_earlier_attempt(context: Context, folder: Path, origin: Origin) -> None
         return
     args = context.trainer.args
     has_limit = args.save_strategy != "no" and (args.save_total_limit or 0) > 0
-    fate = "It is kept until this run has passed it or has finished."
-    if not has_limit:
-        fate = "It stays, unless this run saves the same step."
-    message = (
-        f"{found.path} is there from an earlier attempt, and this run starts at step {context.steps_done:,}.\n"
-        f"{fate} To go on from it instead, pass resume_from_checkpoint={str(found.path)!r} to train()."
-    )
+    incident = earlier_attempt(found.path, step=context.steps_done, why=origin.not_resumed, has_limit=has_limit)
     is_unfinished = found.step < context.trainer.state.max_steps
-    incident = finding("earlier_attempt", message, step=context.steps_done, checkpoint=str(found.path))
-    context.journal.record(incident, printed=has_limit or is_unfinished)
+    context.journal.record(incident, printed=has_limit or is_unfinished or bool(origin.not_resumed))
 
 
 def unusable(

@@ -3,7 +3,7 @@
 It keeps what stock keeps under `save_total_limit`, and beside that:
 
 - as many good checkpoints again, so that a ruined one never pushes a good one out;
-- each rescue, until a later good checkpoint of its run replaces it;
+- each rescue and each save by the clock, until a later good checkpoint of its run replaces it;
 - each earlier attempt's furthest good checkpoint, until this attempt has passed it or has finished;
 - whatever could not be checked, and what another attempt left incomplete.
 """
@@ -26,6 +26,7 @@ class Attempt:
         doubted: Those of its own that are not known to be good, whatever their files say.
         passed_over: Those that its resume has refused.
         has_finished: It has taken its last step.
+        spare: The saves by the clock that it has no more use for, or no room.
     """
 
     limit: int | None = None
@@ -35,6 +36,7 @@ class Attempt:
     doubted: Collection[int] = ()
     passed_over: Collection[int] = ()
     has_finished: bool = False
+    spare: Collection[int] = ()
 
 
 def deletable(checkpoints: Sequence[Checkpoint], attempt: Attempt) -> list[Checkpoint]:
@@ -44,6 +46,7 @@ def deletable(checkpoints: Sequence[Checkpoint], attempt: Attempt) -> list[Check
     good = [each for each in oldest_first if each.is_good and each.step not in doubted]
 
     gone = {each.step for each in oldest_first if _is_replaced_rescue(each, good, attempt)}
+    gone |= {each.step for each in oldest_first if each.state.by_clock and each.step in attempt.spare}
     if attempt.limit:
         gone |= _over_the_limit(oldest_first, good, attempt, attempt.limit)
     return [each for each in oldest_first if each.step in gone and each.step != attempt.best]

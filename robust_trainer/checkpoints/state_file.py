@@ -14,6 +14,7 @@ from ..checks import stored_names
 from ..curves.divergence import Detector
 from ..curves.rollouts import RolloutHealth
 from ..runtime.files import decode, replacing, with_retry
+from ..runtime.job import FirstResults
 from ..upstream.transformers import layout
 
 STATE_FILE = "robust_trainer_state.json"
@@ -68,6 +69,14 @@ class SavedState:
     inexact: str = ""
     severity: dict[str, str] = field(default_factory=dict)
     strict: bool = False
+    by_clock: bool = False
+    job: dict[str, str] = field(default_factory=dict)
+    first_results: FirstResults | None = None
+
+    def is_same_job(self, other: SavedState) -> bool:
+        """Whether both record a job, and nothing that they record tells the two apart."""
+        results = [each.first_results for each in (self, other)]
+        return bool(self.job) and self.job == other.job and (None in results or results[0] == results[1])
 
     def check_states(self, rank: int = 0) -> dict[str, Any]:
         """The states of a rank's checks, by their names."""

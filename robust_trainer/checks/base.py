@@ -47,15 +47,11 @@ class Step:
 
 
 class Resumed(NamedTuple):
-    """The checkpoint that a run started from, and the base learning rate before and after it was loaded.
-
-    `inexact` is why a rescue checkpoint does not continue its run exactly.
-    """
+    """The checkpoint that a run started from, and the base learning rate before and after it was loaded."""
 
     checkpoint: Path
     rate_asked: float | None
     rate_loaded: float | None
-    inexact: str = ""
 
 
 class Part(NamedTuple):

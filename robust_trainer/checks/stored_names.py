@@ -5,4 +5,5 @@ Checkpoints store the states under these names, so they must never change.
 
 IDENTITY = "The comparison of the data and the seed"  # its state has a digest of the training set
 MOVEMENT = "The check that the weights move"
+POSITION = "The place in the data"  # no check, but like theirs its state differs between ranks
 ROLLOUTS = "The check of the rollouts"

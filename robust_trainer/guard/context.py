@@ -15,6 +15,8 @@ from ..config import GuardConfig
 from ..data.search import RowSearch
 from ..incidents import Incident
 from ..messages.check_skipped import check_skipped
+from ..runtime.job import FirstResults
+from ..runtime.randomness import RandomState, was_seeded
 from ..runtime.ranks import Ranks
 from ..upstream.engines import engine_of
 from ..upstream.kinds import Trainer
@@ -26,6 +28,7 @@ from ..upstream.trl.preparing import Preparation
 from ..weights.save_observer import SaveObserver
 from ..weights.scan import Baseline
 from .journal import IncidentHistory, Journal
+from .news import News
 
 Phase = Literal[
     "set-up",
@@ -46,6 +49,23 @@ _WHOLE_PHASES: tuple[Phase, ...] = ("evaluation", "save", "loading of a checkpoi
 
 
 @dataclass
+class Job:
+    """What tells this run's job from another.
+
+    Attributes:
+        parts: A digest of each thing that decides its weights.
+        doubt: Why there are none.
+        random: The generators as `train()` found them.
+        first_results: `None` before the first step, and after a resume that has not compared them.
+    """
+
+    parts: dict[str, str] = field(default_factory=dict)
+    doubt: str = ""
+    random: RandomState | None = None
+    first_results: FirstResults | None = None
+
+
+@dataclass
 class Memory:
     """What the guard keeps on a trainer. Nothing here refers to it, so `del trainer` frees its memory at once.
 
@@ -62,6 +82,9 @@ class Memory:
         rotation: Keeps upstream's save from deleting checkpoints.
         too_large: The smallest size of a batch for which memory ran out, in training and in evaluation.
         withholds_count: A mend has told the trainer that its model takes no `num_items_in_batch`.
+        was_seeded: The script had set a seed before it built the trainer.
+        job: That of the latest run.
+        news: What the latest run tells its trackers.
     """
 
     checks: list[Check] = field(default_factory=list)
@@ -76,10 +99,15 @@ class Memory:
     rotation: RotationSwitch = field(default_factory=RotationSwitch)
     too_large: dict[str, float] = field(default_factory=dict)
     withholds_count: bool = False
+    was_seeded: bool = field(default_factory=was_seeded)
+    job: Job = field(default_factory=Job)
+    news: News = field(default_factory=News)
 
     def begin_run(self) -> None:
         """Forgets the last run."""
         self.history = IncidentHistory()
+        self.job = Job()
+        self.news = News()
         self.baseline = None
         self.last_good = None
         self.too_large.clear()
@@ -161,6 +189,7 @@ class Context:
             ranks=self.ranks,
             history=memory.history,
             listener=partial(training_loop.announce_incident, trainer),
+            relay=partial(memory.news.tell_incident, trainer),
             has_tracker_callback=partial(has_tracker_callback, trainer),
         )
         self.rows = RowSearch(trainer, memory.preparations)

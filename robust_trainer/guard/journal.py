@@ -113,6 +113,7 @@ class Journal:
     ranks: "Ranks"
     history: IncidentHistory = field(default_factory=IncidentHistory)
     listener: Callable[[Incident], None] = lambda _: None
+    relay: Callable[[Incident], None] = lambda _: None  # to the trackers
     has_tracker_callback: Callable[[], bool] = lambda: False
     waiting: list[Incident] = field(default_factory=list, init=False)  # found here, and unknown to the other ranks
 
@@ -190,6 +191,7 @@ class Journal:
                 continue
             if writes:
                 self._publish(shared, printed)
+                self.relay(incident)
             try:
                 self._call_listener(shared)
             except TrainingFault as error:

@@ -58,11 +58,10 @@ class Logs:
         if training_loop.is_final_log(logs) and self._train_loss is None:
             finish()
             self._train_loss = logs["train_loss"] = self._mean_loss(logs["train_loss"])
-            logs[SKIPPED_STEPS] = 0
         elif self._may_close_window and "loss" in logs and trainer.control.should_log:
             self._meter.close_window(logs, rewards=is_rl(trainer))
         counts = {SKIPPED_STEPS: self._stepper.skips.total, WARNINGS: history.warnings.total(), ERRORS: history.errors}
-        logs.update({key: count for key, count in counts.items() if count})
+        logs.update(counts)
         return call(logs, *args, **kwargs)
 
     def _on_log(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

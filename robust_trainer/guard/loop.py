@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from transformers.trainer_utils import TrainOutput
 
-from ..checkpoints import last_step, resume
+from ..checkpoints import exact, last_step, resume
+from ..checkpoints.clock import SaveClock
 from ..checkpoints.last_step import LastStep
 from ..checkpoints.manager import CheckpointManager
+from ..checkpoints.position import DataPosition
 from ..checkpoints.rescue import Rescue
 from ..checks.base import Resumed
 from ..checks.data.steps import asks_for_steps
@@ -27,16 +29,18 @@ from ..mends.loss_scale import LossScaleMend
 from ..mends.smoothing_shift import SmoothingShiftMend
 from ..messages.check_skipped import check_skipped, unguarded
 from ..messages.steps import all_steps_skipped
-from ..monitor import endings
+from ..monitor import endings, summary
 from ..monitor.run_monitor import RunMonitor
 from ..monitor.signals import Interrupt
+from ..requeue.first_results import FirstStepListener
 from ..step import weight_scans
 from ..step.data_supply import DataSupply, NoSteps
 from ..step.metrics import SKIPPED_STEPS, Meter
+from ..step.reading import Flags
 from ..step.rewards import Rewards, RolloutCounter
 from ..step.step import Result, Stepper
 from ..upstream import engines, user_code
-from ..upstream.transformers import saving, schedule, training_loop
+from ..upstream.transformers import early_stopping, saving, schedule, training_loop
 from ..upstream.transformers.seams import Argument, Seam, Seams
 from ..upstream.transformers.training_loop import NanFilter
 from .context import Context
@@ -112,14 +116,11 @@ class Loop:
         if context.config.mend and not self._has_own_scheduler:
             plateau_mode.mend(context.trainer)
         context.trainer.control = call(*args, **kwargs)
+        context.memory.news.begin(context.trainer)
         resumed = None
         if origin.checkpoint is not None:
-            resumed = Resumed(
-                checkpoint=origin.checkpoint,
-                rate_asked=self._rate_asked,
-                rate_loaded=self._rate_loaded,
-                inexact=origin.state.inexact,
-            )
+            resumed = Resumed(checkpoint=origin.checkpoint, rate_asked=self._rate_asked, rate_loaded=self._rate_loaded)
+            summary.tell_of_resume(context, origin.checkpoint)
         self.training = Training(context, self._seams, self._data, self._rewards, self._monitor, self._call)
         self.training.begin(resumed)
         return context.trainer.control
@@ -148,18 +149,25 @@ class Training:
 
         meter = Meter(trainer.args.logging_nan_inf_filter, trainer.state.log_history)
         rollouts = RolloutCounter(context, meter, seams.enter_context(rewards.collected()))
-        self.stepper = Stepper(context, meter, rollouts, has_signal=self.signals.has_come)
+        self._clock = SaveClock(context, times_asked=lambda: monitor.signals.saves_asked)
+        self.stepper = Stepper(context, meter, rollouts, requests=self._requests)
         self._logs = Logs(context, monitor, self.stepper, meter)
         self._last_step = LastStep(context, self.stepper.recorder)
         folder = saving.run_dir(trainer, call.trial)
-        self.checkpoints = CheckpointManager(context, self.stepper, self._last_step, folder, call.origin)
-        self.stop = Stop(context, monitor, Rescue(context, self.checkpoints, self.stepper, self._last_step, call.trial))
+        self._position = DataPosition(context, seams)
+        self.checkpoints = CheckpointManager(
+            context, self.stepper, self._last_step, self._position, self._clock, folder, call.origin
+        )
+        self._rescue = Rescue(context, self.checkpoints, self.stepper, self._last_step, call.trial)
+        self.stop = Stop(context, monitor, self._rescue)
+        self._first_step = FirstStepListener(context)
 
         self._loss_scale = LossScaleMend(context)
         self._has_seen_model = False
         self._has_had_batch = False
         self._is_evaluating = False  # as the schedule has asked, so that all ranks are
         self._takes_no_step = False
+        self._is_save_due = False  # by the clock
 
     def begin(self, resumed: Resumed | None) -> None:
         """Attaches the seams of a step, starts the checks, and does what a rescue has left pending."""
@@ -187,9 +195,11 @@ class Training:
             resume.note_earlier_attempt(context, self.checkpoints.folder, origin)
         if not context.ranks.any(user_code.has_callback(trainer, "on_epoch_begin", "on_step_begin")):
             self._see_model()
+        if resumed:
+            exact.continue_exactly(context, resumed.checkpoint, origin.state, self._position)
         if resumed and origin.state.pending:
             self._run_pending_work(resumed.checkpoint, origin.state.pending, upstream_step_end)
-        if resumed and context.steps_done >= trainer.state.max_steps:
+        if resumed and training_loop.has_finished(trainer):
             self._takes_no_step = trainer.control.should_training_stop = True
             message = f"{resumed.checkpoint} had already finished its run, so no step was taken."
             context.journal.record(finding("already_finished", message, step=context.steps_done))
@@ -226,6 +236,10 @@ class Training:
             with suppress(Exception):
                 self.checkpoints.close()
 
+    def _requests(self) -> Flags:
+        """What this rank asks of the others with the step that is being read."""
+        return Flags(has_signal=self.signals.has_come(), wants_save=self._clock.is_due())
+
     def _see_model(self) -> None:
         """Looks at the model as the first step will find it, once no callback can edit it before that step."""
         if not self._has_seen_model:
@@ -255,19 +269,17 @@ class Training:
         if self._takes_no_step:
             return [], None
         context = self._context
-        if self._data.opens_pass(args, kwargs):  # a resume restores the generators here, and else after the fetch
-            self._last_step.note_next_step()
+        self._first_step.before_window()
+        fetch = partial(self._position.fetch, call, self._last_step.note_next_step)
         try:
             with context.progress.doing("data loading"), self.signals.interruptible(context.ranks.world == 1):
-                batches, num_items = self._data.window(call, *args, **kwargs)
+                batches, num_items = self._data.window(fetch, *args, **kwargs)
         except Interrupt:
             self.stop.rescue_and_end()
         except Exception:
             if context.ranks.world == 1:  # a check may know why the collator failed
                 self._see_model()
             raise
-        if batches:
-            self._last_step.note_next_step()
         num_items = self._loss_scale.count_for(batches, num_items)
         self.stepper.recorder.begin_window(batches)
         return batches, num_items
@@ -286,7 +298,7 @@ class Training:
         context.checks.call("on_batch", context.steps_done + 1, progress.batch)
         if context.ranks.world > 1 and "malformed_row" in context.journal.history.warnings:
             self._data.meet_before_batch(begun=len(self.stepper.recorder.batches))
-        with progress.doing("forward pass"):
+        with progress.doing("forward pass"), self._first_step.listening(args, kwargs):
             loss = self.stepper.micro_batch(call, args, kwargs)
         progress.batch = None
         if is_called_by_loop:
@@ -304,6 +316,7 @@ class Training:
         """The update is done, and the callbacks hear of it."""
         self._context.progress.phase = "training loop"
         self._last_step.note_update()
+        self._position.note_update()
         self.stop.note_update()
         passed_on = self.signals.passed_on
         control = call(*args, **kwargs)
@@ -321,13 +334,29 @@ class Training:
             context.journal.record(unguarded(context.trainer, "its loop takes steps that the guard does not see"))
         if result is None:
             self._last_step.note_epoch_end()
-        elif result.is_signalled:
-            self.stop.all_ranks_know()
+            self._position.note_epoch_end()
+        else:
+            self._is_save_due |= result.flags.wants_save
+            if result.flags.has_signal:
+                self.stop.all_ranks_know()
         self._logs.correct(Argument.RUNNING_LOSS.of(args, kwargs))
         is_due = saving.is_due(context.trainer, after_step=result is not None)
         self._log_evaluate_save(partial(call, *args, **kwargs), result, all_ranks_save=is_due)
         self._last_step.note_settled()
         self.stop.boundary("step end")
+        if self._is_save_due and (result is None or not training_loop.ends_epoch(context.trainer)):
+            self._save_by_clock()
+
+    def _save_by_clock(self) -> None:
+        """It waits for the end of an epoch, which may bring a scheduled save of the same step."""
+        context = self._context
+        self._is_save_due = False
+        if context.trainer.control.should_training_stop:
+            return
+        context.progress.slow_until = context.steps_done
+        if obstacle := self._rescue.save_by_clock():
+            self._clock.put_off()
+            context.journal.record(check_skipped("A save by the clock", obstacle).at_step(context.steps_done))
 
     def _log_evaluate_save(self, upstream: Callable[[], Any], result: Result | None, all_ranks_save: bool) -> None:
         context, checkpoints = self._context, self.checkpoints
@@ -360,8 +389,11 @@ class Training:
 
     def _evaluate(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """An evaluation that the loop has asked for. The machine may go before it ends, so a signal does not wait."""
-        if self._context.progress.phase != "logging":  # `eval_on_start`, or a callback's own call
-            return call(*args, **kwargs)
+        context = self._context
+        if context.progress.phase != "logging":  # `eval_on_start`, or a callback's own call
+            is_repeated_by_resume = context.steps_done > 0 and not self._has_had_batch
+            with early_stopping.unaffected(context.trainer, is_repeated_by_resume and context.config.mend):
+                return call(*args, **kwargs)
         self._last_step.note_evaluation()
         self.stop.boundary("evaluation")
         self._is_evaluating = True
@@ -382,6 +414,8 @@ class Training:
             self.checkpoints.rollback.answer(stepper.as_fault(diverged))
         has_finished = training_loop.has_finished(context.trainer)
         self.checkpoints.close(has_finished)
+        if not self.signals.heard and not self.checkpoints.trouble():
+            self.checkpoints.history.drop_clock_saves()
         if done and skipped and not stepper.applied and (skipped >= done or not context.progress.first_step):
             context.journal.record(all_steps_skipped(step=done, count=skipped))
         context.journal.record(*self._data.finish(), local=True)
@@ -402,6 +436,7 @@ class Training:
         if context.trainer.args.load_best_model_at_end:
             context.checks.call("on_final_model", context.steps_done)
         context.checks.exchange()
+        summary.tell_verdict(context)
         return call(*args, **kwargs)
 
 

@@ -15,11 +15,15 @@ from ..checks.runner import Runner
 from ..mends import packed_cache, resume_argument
 from ..mends.smoothing_shift import SmoothingShiftMend
 from ..messages.check_skipped import unguarded
+from ..messages.resume import nothing_to_resume
 from ..monitor.run_monitor import RunMonitor
 from ..monitor.summary import summarise
+from ..requeue import automatic, identity
+from ..runtime.randomness import Generators
 from ..step import evaluation, weight_scans
 from ..step.metrics import is_guard_key
 from ..step.rewards import Rewards
+from ..upstream import engines
 from ..upstream.transformers import notebook, saving, training_loop
 from ..upstream.transformers.seams import Args, Argument, Kwargs, Seam, Seams
 from ..weights.save_observer import SaveObserver
@@ -55,7 +59,7 @@ class Session:
         try:
             if Argument.RESUME.is_taken_by(call):
                 args, kwargs = resume_argument.passed_on(context, args, kwargs)
-            args, kwargs = self._with_chosen_checkpoint(call, args, kwargs)
+                args, kwargs = self._with_chosen_checkpoint(args, kwargs)
             with Seams(trainer) as seams:
                 seams.around(Seam.LOAD_WEIGHTS, self._load_weights)
                 result = call(*args, **kwargs)
@@ -67,6 +71,8 @@ class Session:
                 self._close_monitor(handled)
             finally:
                 summarise(context, has_finished=self._monitor is not None and self._monitor.has_finished)
+                context.memory.news.begin(trainer)
+                context.memory.news.flush()
 
     def loop(self, call: Callable[..., TrainOutput], args: Args, kwargs: Kwargs) -> TrainOutput:
         """Guards upstream's loop, which one `train()` may enter several times, to find a batch size."""
@@ -141,17 +147,26 @@ class Session:
         with self._proving(args, kwargs) as observer:
             return observer.write(call, args, kwargs)
 
-    def _with_chosen_checkpoint(self, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    def _with_chosen_checkpoint(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """The arguments of `train()`, with the guard's choice in the place of `resume_from_checkpoint`."""
+        context, trainer = self.context, self._trainer
         requested = Argument.RESUME.of(args, kwargs)
-        if not requested or not Argument.RESUME.is_taken_by(call):
-            return args, kwargs
-        self._origin = resume.choose(self.context, requested)
+        has_job = trainer.args.save_strategy != "no" and Argument.SEARCH_TRIAL.of(args, kwargs) is None
+        if has_job:
+            context.memory.job = identity.describe(context)
+            context.memory.job.random = Generators(engines.devices(trainer)).state()
+
+        if requested is True and automatic.has_nothing_to_resume(context):
+            context.journal.record(nothing_to_resume(context.output_dir), printed=True)
+        elif requested:
+            self._origin = resume.choose(context, requested)
+        elif requested is None and has_job and context.config.auto_resume:
+            self._origin = automatic.origin(context)
         if self._origin.checkpoint:
             return Argument.RESUME.replaced(str(self._origin.checkpoint), args, kwargs)
-        if self._origin.passed_over:  # none can be loaded, and the user has lowered that error
+        if self._origin.passed_over or requested is True:  # if none can be loaded, the user has lowered that error
             return Argument.RESUME.replaced(None, args, kwargs)
-        return args, kwargs  # with no checkpoint at all, upstream's own error stands
+        return args, kwargs
 
     def _training(self) -> Training | None:
         return self._loop.training if self._loop else None
@@ -168,6 +183,8 @@ class Session:
         checks = self._checks()
         for proof in observer.proofs():
             checks.call("on_model_saved", context.steps_done, proof)
+        if self._loop is None:  # this may be the last thing that the script does
+            context.memory.news.flush()
 
     def _close_monitor(self, handled: BaseException | None) -> None:
         """Call in `finally`. A script may train inside an `except` block, whose exception is `handled`."""

@@ -1,9 +1,60 @@
-"""The incidents that say how a resumed run differs from the one that was saved."""
+"""The incidents about earlier attempts: whether a run goes on from one, and how it then differs from it."""
 
 from pathlib import Path
 
 from ..incidents import NAMED, Incident, finding
 from ..runtime.text import listed
+
+RESUMES_EXACTLY = "the run goes on as it would have without the break. Nothing to do."
+
+
+def resumed_by_itself(checkpoint: Path, step: int, fate: str) -> Incident:
+    """A plain `train()` goes on from an attempt at the same job."""
+    message = (
+        f"the last attempt at this job {fate}, so the run goes on from {checkpoint}.\n"
+        "To start over instead, call train(resume_from_checkpoint=False), or set ROBUST_TRAINER_AUTO_RESUME=0."
+    )
+    return finding("resumed", message, step=step, checkpoint=str(checkpoint))
+
+
+def nothing_to_resume(folder: Path) -> Incident:
+    """`resume_from_checkpoint=True` has found no checkpoint."""
+    message = (
+        f"resume_from_checkpoint=True, but {folder} has no checkpoint yet, so the run starts at step 0.\n"
+        "If you expected one, stop the run and check output_dir."
+    )
+    return finding("resumed", message, checkpoint=None)
+
+
+def earlier_attempt(checkpoint: Path, *, step: int, why: str, has_limit: bool) -> Incident:
+    """The folder holds a good checkpoint beyond the step at which the run starts."""
+    fate = "It stays, unless this run saves the same step."
+    if has_limit:
+        fate = "It is kept until this run has passed it or has finished."
+    because = f", because {why}" if why else ""
+    message = (
+        f"{checkpoint} is there from an earlier attempt, and this run starts at step {step:,}{because}.\n"
+        f"{fate} To go on from it instead, pass resume_from_checkpoint={str(checkpoint)!r} to train()."
+    )
+    return finding("earlier_attempt", message, step=step, checkpoint=str(checkpoint), reason=why or None)
+
+
+def attempt_is_alive(folder: Path, fate: str) -> Incident:
+    """Another process is training into the same folder."""
+    message = (
+        f"an earlier attempt in {folder} {fate}. This run starts at step 0, and the two will write over each "
+        "other's checkpoints.\nEnd one of them, or give this one another output_dir."
+    )
+    return finding("earlier_attempt", message, severity="warning", checkpoint=None, reason=fate)
+
+
+def upstream_resumes_inexactly(checkpoint: Path, faults: list[str]) -> Incident:
+    """Upstream's resume forgets something. Each of the `faults` can follow "would"."""
+    message = (
+        f"in a resume from {checkpoint}, upstream would {', and '.join(faults)}.\n"
+        "Set mend=True to have the run go on as it would have without the break."
+    )
+    return finding("resume_incomplete", message, checkpoint=str(checkpoint), affected=["continuation"])
 
 
 def weights_did_not_arrive(checkpoint: Path, names: list[str]) -> Incident:
@@ -40,9 +91,9 @@ def not_continued_exactly(checkpoint: Path, differences: dict[str, str]) -> Inci
     return finding("resume_incomplete", "\n".join(lines), checkpoint=str(checkpoint), affected=list(differences))
 
 
-def rescue_is_inexact(checkpoint: Path, reason: str) -> Incident:
-    """The rescue had said that it would not be exact."""
-    message = f"{checkpoint} was rescued, and is not continued bit for bit, because {reason}."
+def resume_is_inexact(checkpoint: Path, reason: str) -> Incident:
+    """The run goes on soundly, but not with the very numbers of an unbroken one."""
+    message = f"{checkpoint} is not continued bit for bit, because {reason}."
     return finding("resume_incomplete", message, severity="info", checkpoint=str(checkpoint), affected=["rescue"])
 
 

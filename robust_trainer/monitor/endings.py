@@ -1,5 +1,6 @@
 """What is said when a signal or an exception ends a run."""
 
+import signal
 from typing import Any
 
 from ..checkpoints.rescue import Rescued
@@ -10,6 +11,7 @@ from ..messages import endings as messages
 from ..messages.steps import row_lengths
 from ..runtime.text import exception_words
 from ..step import faulty_rows
+from ..upstream.torch.distributed import is_lost_rank
 from ..upstream.versions import RESUMES_WITH_OWN_BATCH_SIZE
 
 NOT_BEGUN = Rescued(not_saved="training had not begun")
@@ -30,7 +32,7 @@ def is_crash(error: BaseException) -> bool:
 def interrupted(context: Context, number: int, rescued: Rescued) -> Incident:
     """The incident for a signal that ends the run."""
     state = context.trainer.state
-    outcome, details = outcome_of(context, rescued)
+    outcome, details = outcome_of(context, rescued, from_outside=number != signal.SIGINT)
     return messages.interrupted(
         number, step=state.global_step, max_steps=state.max_steps, outcome=outcome, details=details
     )
@@ -45,6 +47,7 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
 
     where = f"the {phase}"
     if context.ranks.world > 1:
+        details["lost_rank"] = is_lost_rank(error)
         where += f" on rank {context.ranks.rank}"
     lines = [f"It was raised in {where}."]
     if lengths := faulty_rows.lengths(batch):
@@ -73,14 +76,17 @@ def _with_rows(context: Context, incident: Incident) -> Incident:
     return faulty_rows.find(lambda: find(batch)).added_to(incident)
 
 
-def outcome_of(context: Context, rescued: Rescued) -> tuple[str, dict[str, Any]]:
+def outcome_of(context: Context, rescued: Rescued, from_outside: bool = False) -> tuple[str, dict[str, Any]]:
     """What became of the finished steps, in words and as the details of an incident."""
     if rescued.checkpoint is None:
         last = context.memory.last_good
         way_back = f"The last good checkpoint is {last}." if last else "There is no checkpoint to resume from."
         words = f"The guard saved nothing, because {rescued.not_saved}. {way_back}"
         return words, {"checkpoint": None, "not_saved": rescued.not_saved}
-    words = f"Every finished step is in {rescued.checkpoint}. To go on, pass resume_from_checkpoint=True."
+    how = "pass resume_from_checkpoint=True"
+    if from_outside and context.config.auto_resume and context.memory.job.first_results:
+        how = f"run the same command again, or {how}"
+    words = f"Every finished step is in {rescued.checkpoint}. To go on, {how}."
     if rescued.inexact:
         words += f" The resumed run will not be bit-identical to an unbroken one, because {rescued.inexact}."
     return words, {"checkpoint": str(rescued.checkpoint), "inexact": rescued.inexact or None}

@@ -42,7 +42,7 @@ class RunMonitor:
         self.rescued = endings.NOT_BEGUN
         self.crash: Incident | None = None
         under_launcher = context.ranks.world > 1 or dist.is_torchelastic_launched()
-        self.signals = Signals(under_launcher, self._before_death)
+        self.signals = Signals(under_launcher, self._before_death, takes_save_requests=not context.why_no_rescue())
         if self._is_main:
             with suppress(OSError):
                 context.output_dir.mkdir(parents=True, exist_ok=True)
@@ -79,6 +79,7 @@ class RunMonitor:
 
     def interrupted(self, number: int, rescued: Rescued, local: bool = True) -> None:
         """Records that a signal ends the run. It is `local` unless all ranks end together."""
+        self._status.signal = self._status.signal or signal.Signals(number).name
         self._conclude("interrupted", endings.interrupted(self._context, number, rescued), local=local)
 
     def close(self, error: BaseException | None) -> None:
@@ -120,6 +121,7 @@ class RunMonitor:
         """Nothing of `train()` runs after this."""
         self.interrupted(number, self.rescued)
         summarise(self._context, has_finished=self.has_finished)
+        self._context.memory.news.before_death(128 + number)
 
     def _conclude(self, state: State, incident: Incident | None, cause: str = "", local: bool = True) -> None:
         """The first ending stands."""

@@ -1,4 +1,4 @@
-"""Puts SIGTERM, SIGHUP and Ctrl-C off until the last finished step has been saved.
+"""Puts SIGTERM, SIGHUP and Ctrl-C off until the last finished step has been saved, and counts each SIGUSR1.
 
 Python runs a handler only when the main thread is back from native code. So a process that hangs in a collective call
 does not notice these signals, and takes SIGKILL, which every launcher sends in the end.
@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -23,6 +24,7 @@ logger = logging.getLogger("robust_trainer")
 _DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
 if hasattr(signal, "SIGHUP"):
     _DEFAULTS[signal.SIGHUP] = signal.SIG_DFL
+_SAVE_REQUEST = getattr(signal, "SIGUSR1", None)
 _ECHO_SECONDS = 1.0  # within which a program such as `timeout` or `uv run` passes on a Ctrl-C that the run has got
 
 
@@ -42,14 +44,17 @@ class Signals:
         heard: The first signal of all, also if a handler of the script's took it.
         has_ended_run: `end` was called, so a `KeyboardInterrupt` is not the script's own.
         passed_on: A signal that a handler of the script's has passed on to ours, which it had replaced.
+        saves_asked: How often SIGUSR1 has come.
     """
 
-    def __init__(self, under_launcher: bool, before_death: Callable[[int], None]) -> None:
+    def __init__(self, under_launcher: bool, before_death: Callable[[int], None], takes_save_requests: bool) -> None:
         self.defers = False
         self.received: int | None = None
         self.heard: int | None = None
         self.has_ended_run = False
         self.passed_on: int | None = None
+        self.saves_asked = 0
+        self._takes_save_requests = takes_save_requests
         self._under_launcher = under_launcher
         self._before_death: Callable[[int], None] | None = before_death
         self._replaced: dict[int, tuple[Any, Any]] = {}  # the handler that was there, and the one that we put there
@@ -73,6 +78,12 @@ class Signals:
                 self._replace(number, self._handle)
             elif callable(handler):
                 self._replace(number, functools.partial(self._overhear, handler))
+        if self._takes_save_requests and _SAVE_REQUEST and _is_unhandled(_SAVE_REQUEST):
+            self._replace(_SAVE_REQUEST, self._note_save_request)
+
+    def takes_signal(self, number: int | None) -> bool:
+        """Whether the handler of this signal is ours now."""
+        return number in self._replaced and signal.getsignal(number) is self._replaced[number][1]
 
     def release(self) -> None:
         """Puts back each handler, unless the script has installed another since."""
@@ -130,6 +141,9 @@ class Signals:
         self._replaced[number] = signal.getsignal(number), handler
         signal.signal(number, handler)
 
+    def _note_save_request(self, number: int, frame: FrameType | None) -> None:
+        self.saves_asked += 1
+
     def _overhear(self, handler: Callable[..., Any], number: int, frame: FrameType | None) -> None:
         self.heard = self.heard or number
         handler(number, frame)
@@ -154,6 +168,22 @@ class Signals:
 
     def _may_be_repeated(self, number: int) -> bool:
         return number == signal.SIGINT and not self._under_launcher
+
+
+def _is_unhandled(number: int) -> bool:
+    """Python does not know of a handler in native code, such as `faulthandler`'s. Linux lists them all."""
+    with suppress(OSError):
+        for line in Path("/proc/self/status").read_text(errors="replace").splitlines():
+            if line.startswith("SigCgt:") and int(line.split()[1], 16) >> (number - 1) & 1:
+                return False
+    return signal.getsignal(number) == signal.SIG_DFL
+
+
+def _spare_workers(number: int, frame: FrameType | None) -> None:
+    """A scheduler signals every process of a job. The run goes on only if its loader's workers do."""
+    if not dataloader.is_worker():
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
 
 
 _ACTIVE: list[Signals] = []
@@ -181,6 +211,9 @@ def _unblock() -> None:
 
 
 def _reset_child() -> None:
+    takes_save_requests = any(each.takes_signal(_SAVE_REQUEST) for each in _ACTIVE)
     for each in reversed(_ACTIVE[:]):
         each.close()
+    if takes_save_requests and _SAVE_REQUEST:
+        signal.signal(_SAVE_REQUEST, _spare_workers)
     _unblock()

@@ -17,7 +17,7 @@ from ..upstream.transformers import layout
 STATUS_FORMAT = 1
 HEARTBEAT_SECONDS = 15
 _SILENCE_SECONDS = 120
-_OPTIONAL_FIELDS = {"severity", "strict"}
+_OPTIONAL_FIELDS = {"severity", "strict", "signal"}
 
 State = Literal["finished", "running", "interrupted", "crashed", "killed", "unknown"]
 DEATHS: tuple[State, ...] = ("interrupted", "crashed", "killed")
@@ -46,6 +46,7 @@ class Status:
     heartbeat: float = 0.0
     severity: dict[str, str] = field(default_factory=dict)
     strict: bool = False
+    signal: str = ""
 
     def write(self, folder: Path) -> None:
         """Replaces the status file in one move. A full disk must not end the run, so it never raises."""
@@ -62,11 +63,15 @@ class Status:
             raise ValueError(f"its {min(missing)} is missing")
         return status
 
+    def is_local(self) -> bool:
+        """Whether its process can be seen from here."""
+        return self.host == _host()
+
     def now(self) -> State:
         """How the run stands. One that is said to be running was killed if its process is gone or has gone silent."""
         if self.status != "running":
             return self.status
-        if self.host != _host():
+        if not self.is_local():
             return "running" if time.time() - self.heartbeat < _SILENCE_SECONDS else "killed"
         import psutil  # `robust-trainer run` imports no library before the script does
 

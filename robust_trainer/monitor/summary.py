@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from logging import WARNING
+from pathlib import Path
 
 from ..curves.log import log_of
 from ..curves.verdict import judge
@@ -30,6 +31,22 @@ def summarise(context: Context, *, has_finished: bool) -> None:
             logger.warning("%s", _text(context, has_finished))
         elif context.progress.loops and sys.stderr is not None and logger.isEnabledFor(WARNING):
             print(_text(context, has_finished), file=sys.stderr, flush=True)
+
+
+def tell_verdict(context: Context) -> None:
+    """Sends the summary to the trackers, whose callbacks are about to close their runs. It never raises."""
+    if context.journal.is_main:
+        with suppress(Exception):
+            text = _text(context, has_finished=True)
+            context.memory.news.tell(context.trainer, "verdict", text, step=context.steps_done)
+            context.memory.news.flush()
+
+
+def tell_of_resume(context: Context, checkpoint: Path) -> None:
+    """A resume that the script has asked for is no incident, but the trackers hear of it."""
+    if context.journal.is_main and not context.journal.has("resumed"):
+        text = printable(f"robust_trainer: the run goes on from {checkpoint}.")
+        context.memory.news.tell(context.trainer, "resumed", text, step=context.steps_done)
 
 
 def _text(context: Context, has_finished: bool) -> str:

@@ -11,7 +11,7 @@ from ..incidents import Incident, finding
 from ..upstream import user_code
 from ..upstream.torch.dataloader import LatestRows
 from ..upstream.transformers import training_loop
-from ..upstream.transformers.seams import Args, Argument, Kwargs
+from ..upstream.transformers.seams import Argument
 
 
 class NoSteps(Exception):
@@ -53,13 +53,9 @@ class DataSupply:
             self._latest_rows.follow(loader)
         return loader
 
-    def opens_pass(self, args: Args, kwargs: Kwargs) -> bool:
-        """Whether this call of `get_batch_samples` is the first of a pass."""
-        return Argument.ITERATOR.of(args, kwargs) is not self._iterator
-
     def window(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         """Fetches a window. If a whole pass is shorter than one, the loop still takes a step on it."""
-        opens_pass = self.opens_pass(args, kwargs)
+        opens_pass = Argument.ITERATOR.of(args, kwargs) is not self._iterator
         if opens_pass:
             self._iterator = Argument.ITERATOR.of(args, kwargs)
             self._passes += 1

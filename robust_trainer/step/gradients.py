@@ -44,20 +44,19 @@ class StepAttempt:
 class GradientJudge:
     """Judges the gradients of one loop's steps. Every rank must call each method."""
 
-    def __init__(self, context: Context, has_signal: Callable[[], bool]) -> None:
+    def __init__(self, context: Context, requests: Callable[[], Flags]) -> None:
         self._context = context
         self._trainer = context.trainer
-        self._has_signal = has_signal
+        self._requests = requests
         self._outside_weights = optimizer.OutsideWeights()
         self._callbacks_clean: bool | None = None  # unknown until they have met non-finite gradients
 
     def judge(self, norm: Any, losses: list[Any], counts: Sequence[Any] = ()) -> StepAttempt:
         """Reads a step. For a healthy one, this is the only host sync and the only collective."""
         context = self._context
-        flags = Flags(
+        flags = self._requests()._replace(
             has_findings=context.checks.pending,
             callbacks_see_gradients=training_loop.callbacks_see_gradients(self._trainer),
-            has_signal=self._has_signal(),
         )
         in_engine = context.engine.steps_in_backward
         whole_norm = norm if in_engine else self._outside_weights.with_norm(self._trainer, norm)

@@ -20,11 +20,13 @@ class Flags(NamedTuple):
         has_findings: A check has found something that the other ranks have yet to hear of.
         callbacks_see_gradients: A callback runs between the gradient norm and the update.
         has_signal: A signal has come that asks the process to end.
+        wants_save: A save by the clock is due.
     """
 
     has_findings: bool = False
     callbacks_see_gradients: bool = False
     has_signal: bool = False
+    wants_save: bool = False
 
 
 _NO_FLAGS = Flags()

@@ -27,6 +27,7 @@ from .faulty_rows import FaultyRows
 from .gradients import GradientJudge, StepAttempt
 from .metrics import Meter
 from .oom_split import StepSplitter
+from .reading import Flags
 from .recorder import Recorder
 from .replay import replay
 from .rewards import RolloutCounter
@@ -47,13 +48,13 @@ class Result:
     Attributes:
         needs_scan: It gives cause to scan the weights.
         fault: A `skip_limit` or `diverged`.
-        is_signalled: Some rank had got a signal when the step was read.
+        flags: What the ranks told each other when the step was read.
     """
 
     step: Step
     needs_scan: bool
     fault: Fault | None
-    is_signalled: bool
+    flags: Flags
 
 
 class Stepper:
@@ -67,9 +68,7 @@ class Stepper:
         barren_steps: How many steps in a row have had no finite loss or gradients to learn from.
     """
 
-    def __init__(
-        self, context: Context, meter: Meter, rollouts: RolloutCounter, has_signal: Callable[[], bool]
-    ) -> None:
+    def __init__(self, context: Context, meter: Meter, rollouts: RolloutCounter, requests: Callable[[], Flags]) -> None:
         trainer = context.trainer
         self._context = context
         self._trainer = trainer
@@ -81,7 +80,7 @@ class Stepper:
         self.recorder = Recorder(trainer)
         self.detector = Detector(judge_loss=not is_rl(trainer))
         self._splitter = StepSplitter(context, self.recorder)
-        self._judge = GradientJudge(context, has_signal)
+        self._judge = GradientJudge(context, requests)
         self._withholding = Seams(trainer)  # holds a wrapper while an update is being skipped
 
         self.skips = Skips()
@@ -210,7 +209,7 @@ class Stepper:
         elif trend:
             incidents.append(trend)
         needs_scan = self._needs_scan(step, attempt)
-        self._result = Result(step=step, needs_scan=needs_scan, fault=fault, is_signalled=reading.flags.has_signal)
+        self._result = Result(step=step, needs_scan=needs_scan, fault=fault, flags=reading.flags)
 
         if step.outcome == "skipped":
             self.recorder.restore_buffers()

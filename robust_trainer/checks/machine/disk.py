@@ -1,11 +1,11 @@
 """Checks that the disk can hold the checkpoints that the run will keep."""
 
 import math
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from ...incidents import Incident, defaults
+from ...runtime.files import free_bytes
 from ...upstream.torch import sizes
 from ...upstream.transformers import layout, schedule
 from ..base import Check, Run
@@ -26,9 +26,9 @@ class Disk(Check):
         folder = Path(str(run.args.output_dir)).absolute()
         count = max(_additional_checkpoints(run, folder, saves), 1)
         size = sizes.checkpoint_bytes(run.trainer)
-        usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
-        if usage.total and usage.free < count * size:  # a mounted bucket may have no size at all
-            yield _finding(run, free=usage.free, count=count, size=size)
+        free = free_bytes(folder)
+        if free < count * size:
+            yield _finding(run, free=int(free), count=count, size=size)
 
 
 def _additional_checkpoints(run: Run, folder: Path, saves: int) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...incidents import Incident, defaults
-from ...messages.resume import not_continued_exactly, rescue_is_inexact
+from ...messages.resume import not_continued_exactly
 from ...upstream.kinds import Trainer
-from ...upstream.transformers import layout, saving, training_loop
+from ...upstream.transformers import layout, saving
 from ...upstream.versions import RESUMES_WITH_OWN_BATCH_SIZE
 from ..base import Check, Resumed, Run
 
@@ -15,7 +15,7 @@ _ROUNDING = 1e-9
 
 
 class Continuity(Check):
-    """Compares the state, the batching and the position in a stream with those of the run that is resumed."""
+    """Compares the state and the batching with those of the run that is resumed."""
 
     name = "The comparison with the resumed run"
     codes = defaults("resume_incomplete")
@@ -28,20 +28,8 @@ class Continuity(Check):
         saved = layout.saved_arguments(checkpoint)
         lines = _lost_state(trainer, checkpoint) or _ignored_rate(trainer, run.resumed, saved)
         lines |= _changed_batching(trainer, checkpoint, saved)
-        lines |= _lost_stream_position(trainer)
         if lines:
             yield run.finding_from(not_continued_exactly(checkpoint, lines))
-        elif run.resumed.inexact:
-            yield run.finding_from(rescue_is_inexact(checkpoint, run.resumed.inexact))
-
-
-def _lost_stream_position(trainer: Trainer) -> dict[str, str]:
-    if trainer.args.ignore_data_skip or not training_loop.is_past_first_pass(trainer):
-        return {}
-    return {
-        "stream": "The stream was past its first pass, where upstream loses its position: it starts again at its "
-        "first row. To keep the position, make it one long pass, as with dataset.repeat(None)."
-    }
 
 
 def _lost_state(trainer: Trainer, checkpoint: Path) -> dict[str, str]:
