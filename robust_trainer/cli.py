@@ -3,8 +3,10 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
+from . import explain
 from .report import command as report
 
 
@@ -27,7 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error("--rehearse needs --check")
         from .launch import script
 
-        return script.run(args.target, script_arguments, module=args.module, check=args.check, rehearse=args.rehearse)
+        options = {name: getattr(args, name) for name in ("module", "check", "rehearse", "checks")}
+        return script.run(args.target, script_arguments, **options)
+    if args.command == "explain":
+        return explain.run(args.code)
     if args.command == "doctor":
         from .hardware import doctor
 
@@ -45,7 +50,8 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     if argv[:1] != ["run"]:
         return argv, []
     for position in range(1, len(argv)):
-        if not argv[position].startswith("-"):  # the script or the module
+        is_value = argv[position - 1] == "--checks"
+        if not argv[position].startswith("-") and not is_value:  # the script or the module
             return argv[: position + 1], rank_option + argv[position + 1 :]
     return argv, rank_option
 
@@ -58,12 +64,12 @@ def _positive(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="robust-trainer", description="Guard a fine-tuning run, read its health, or test a machine.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{run,report,doctor}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{run,report,explain,doctor}")
 
     run = commands.add_parser(
         "run",
         help="run an unedited script with its trainers guarded",
-        usage="%(prog)s [--check [--rehearse]] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [--check [--rehearse]] [--checks FILE] (SCRIPT | -m MODULE) [ARGS ...]",
         description="Run a script as python would, with every transformers or TRL trainer in it guarded. "
         "Whatever follows SCRIPT is passed on to it.",
     )
@@ -79,8 +85,19 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="with --check: also run the longest batch, one evaluation batch and the reward functions, on junk too",
     )
+    run.add_argument(
+        "--checks",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="add the subclasses of robust_trainer.Check in this Python file to each trainer; repeatable",
+    )
 
     report.add_arguments(commands.add_parser("report", help="diagnose a run from its logs, guarded or not"))
+
+    explainer = commands.add_parser("explain", help="say what an incident's code means, and what to do about it")
+    explainer.add_argument("code", nargs="?", metavar="CODE", help="such as data_truncated; without one, list them all")
 
     doctor = commands.add_parser(
         "doctor",

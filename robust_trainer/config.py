@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from .incidents import DEFAULT_SEVERITY, KNOWN_CODES, SEVERITIES
+from .incidents import DEFAULT_SEVERITY, KNOWN_CODES, SEVERITIES, did_you_mean
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _CHOICES = {
@@ -120,6 +120,14 @@ class GuardConfig:
             if valid := _valid_instead(name, value):
                 raise ValueError(f"GuardConfig.{name} ({_variable(name)}) is {value!r}, but must be {valid}.")
         object.__setattr__(self, "severity", dict(self.severity))
+        # Other unknown codes may belong to a check that is yet to be defined. `train()` refuses them if they do not.
+        for code in map(str, self.severity.keys() - KNOWN_CODES):
+            if difflib.get_close_matches(code, DEFAULT_SEVERITY, n=1, cutoff=_ALIKE):
+                raise ValueError(_unknown(code, KNOWN_CODES))
+
+    def unknown_code(self, known: set[str]) -> str | None:
+        """What is wrong with `severity`, if it names a code that is not among these."""
+        return next((_unknown(code, known) for code in sorted(map(str, self.severity.keys() - known))), None)
 
     def wants(self, code: str) -> bool:
         """Whether incidents with this code are reported at all."""
@@ -129,8 +137,9 @@ class GuardConfig:
 def _valid_instead(name: str, value: Any) -> str | None:
     """The valid values of the field `name`, in words, unless `value` is one of them."""
     if name == "severity":
-        return _valid_severities_instead(value)
-    if name in _CHOICES:
+        is_valid = isinstance(value, Mapping) and all(level in _LEVELS for level in value.values())
+        valid = f"a mapping from incident codes to one of {', '.join(map(repr, _LEVELS))}"
+    elif name in _CHOICES:
         is_valid = value in _CHOICES[name]
         valid = f"one of {', '.join(map(repr, _CHOICES[name]))}"
     elif name in _MINIMUM:
@@ -145,11 +154,6 @@ def _valid_instead(name: str, value: Any) -> str | None:
     return None if is_valid else valid
 
 
-def _valid_severities_instead(value: Any) -> str | None:
-    if not isinstance(value, Mapping) or any(level not in _LEVELS for level in value.values()):
-        return f"a mapping from incident codes to one of {', '.join(map(repr, _LEVELS))}"
-    # Other unknown codes may belong to a check that is yet to be defined. `train()` refuses them if they do not.
-    unknown = map(str, value.keys() - KNOWN_CODES)
-    if any(difflib.get_close_matches(code, DEFAULT_SEVERITY, n=1, cutoff=_ALIKE) for code in unknown):
-        return f"keyed by the codes of your own checks or by these: {', '.join(DEFAULT_SEVERITY)}"
-    return None
+def _unknown(code: str, known: set[str]) -> str:
+    advice = did_you_mean(code, sorted(known))
+    return f"GuardConfig.severity ({_variable('severity')}) names {code!r}, which no check has. {advice}"

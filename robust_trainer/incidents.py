@@ -1,6 +1,8 @@
 """The incident codes, `Incident` and `TrainingFault`. Every part of the package uses them, so this imports no torch."""
 
+import difflib
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
@@ -175,8 +177,15 @@ class SetupFault(TrainingFault, ValueError):
 
 
 def manual_entry(code: str) -> list[str]:
-    """The line that leads from a message to the manual. A code of a user's check has none."""
-    return [f"In the manual: docs/incidents.md#{code}"] if code in DEFAULT_SEVERITY else []
+    """The line that leads from a message to its explanation. A code of a user's check has none."""
+    return [f"More: robust-trainer explain {code}"] if code in DEFAULT_SEVERITY else []
+
+
+def did_you_mean(code: str, known: Collection[str]) -> str:
+    """The sentences that follow the refusal of an unknown code."""
+    alike = difflib.get_close_matches(code, known, n=1) or [each for each in known if code and code in each][:3]
+    guess = f"Did you mean {' or '.join(map(repr, alike))}? " if alike else ""
+    return f"{guess}`robust-trainer explain` lists the codes."
 
 
 def fault(incident: Incident) -> TrainingFault:

@@ -16,7 +16,9 @@ def imports(*arguments):
     return result, {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["report"], ["doctor"]], ids=lambda words: "".join(words) or "top")
+@pytest.mark.parametrize(
+    "command", [[], ["run"], ["report"], ["explain"], ["doctor"]], ids=lambda words: "".join(words) or "top"
+)
 def test_help_imports_no_torch(command):
     result, packages = imports(*command, "--help")
     assert result.returncode == 0
@@ -37,13 +39,13 @@ def test_report_is_reached_without_torch_and_sets_the_exit_code(rate, code):
 def test_the_command_is_installed():
     result = call(str(Path(sys.executable).with_name("robust-trainer")), "--help")
     assert result.returncode == 0
-    assert "{run,report,doctor}" in result.stdout
+    assert "{run,report,explain,doctor}" in result.stdout
 
 
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        ([], "required: {run,report,doctor}"),
+        ([], "required: {run,report,explain,doctor}"),
         (["train.py"], "invalid choice"),
         (["run"], "required: SCRIPT. See `robust-trainer run --help`"),
         (["run", "-m"], "required: SCRIPT"),

@@ -23,6 +23,8 @@ def test_defaults():
         "stall_seconds": None,
         "mend": True,
         "samples": "file",
+        "auto_resume": True,
+        "save_seconds": None,
     }
     with pytest.raises(dataclasses.FrozenInstanceError):
         GuardConfig().replay = False
@@ -46,7 +48,8 @@ def test_the_environment_fills_what_is_left_out(monkeypatch):
         ("enabled", "maybe", "maybe", "True or False"),
         ("max_consecutive_skips", 0, "0", "1 or more"),
         ("max_rollbacks", True, "-1", "0 or more"),
-        ("severity", {"spikes": "info"}, "spikes=info", "step_skipped"),
+        ("severity", {"spikes": "info"}, "spikes=info", "Did you mean 'spike'"),
+        ("save_seconds", 0, "0", "above 0"),
         ("severity", {"spike": "loud"}, "spike", "'ignore', 'info', 'warning', 'error'"),
     ],
 )

@@ -38,7 +38,7 @@ LAYERS = [
     ["monitor", "preflight"],
     ["requeue"],
     ["guard"],
-    ["trainers", "report"],
+    ["trainers", "report", "explain"],
     ["launch"],
     ["cli", "__main__"],
 ]

@@ -239,12 +239,6 @@ class Context:
         """The number of the last step that ended."""
         return self.trainer.state.global_step
 
-    def unknown_codes(self, known: set[str]) -> str | None:
-        """What is wrong with a severity whose code no check has."""
-        if not (unknown := sorted(self.config.severity.keys() - known)):
-            return None
-        return f"GuardConfig.severity names {unknown}, but must be keyed by these codes: {', '.join(sorted(known))}."
-
     def why_no_rescue(self) -> str:
         """Why this run's last finished step is never saved on a signal or an exception; empty if it is."""
         if not self.config.rescue:

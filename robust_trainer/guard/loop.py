@@ -23,7 +23,7 @@ from ..checkpoints.rescue import Rescue
 from ..checks.base import Resumed
 from ..checks.data.steps import asks_for_steps
 from ..hardware import nan_safe
-from ..incidents import KNOWN_CODES, TrainingFault, finding
+from ..incidents import TrainingFault, finding
 from ..mends import packed_cache, plateau_mode
 from ..mends.loss_scale import LossScaleMend
 from ..mends.smoothing_shift import SmoothingShiftMend
@@ -187,9 +187,6 @@ class Training:
         seams.around(Seam.ON_TRAIN_END, self._on_train_end)
         self.checkpoints.attach(seams, before_save=self.stop.before_save)
 
-        known_codes = set().union(*context.ranks.gather(KNOWN_CODES))
-        if problem := context.unknown_codes(known_codes):
-            raise ValueError(problem)
         context.checks.start(seams, resumed, origin.state.check_states(context.ranks.rank))
         if context.progress.loops == 1:
             resume.note_earlier_attempt(context, self.checkpoints.folder, origin)

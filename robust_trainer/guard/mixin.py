@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import transformers.trainer
@@ -46,6 +46,7 @@ class GuardMixin:
     _guard_config: GuardConfig
     _guard_memory: Memory
     _guard_session: Session | None = None
+    _guard_launched_checks: Sequence[Check] = ()  # `run --checks` sets them before the constructor runs
 
     @property
     def guard(self) -> GuardConfig:
@@ -133,6 +134,8 @@ def _construct(trainer: Guarded, call: Callable[..., None], /, *args: Any, guard
     trainer.guard = GuardConfig() if guard is None else guard
     trainer.incidents = []
     trainer._guard_memory = Memory()
+    for check in trainer._guard_launched_checks:
+        GuardMixin.add_check(trainer, check)
     if not trainer.guard.enabled:
         return call(*args, **kwargs)
     preparing.construct(trainer, call, args, kwargs)

@@ -12,6 +12,7 @@ from transformers.trainer_utils import TrainOutput
 
 from ..checkpoints import resume, rollback, verify_load
 from ..checks.runner import Runner
+from ..incidents import KNOWN_CODES
 from ..mends import packed_cache, resume_argument
 from ..mends.smoothing_shift import SmoothingShiftMend
 from ..messages.check_skipped import unguarded
@@ -53,7 +54,8 @@ class Session:
         if training_loop.has_own_loop(type(trainer)):
             context.journal.record(unguarded(trainer))
             return call(*args, **kwargs)
-        if problem := rollback.why_impossible(context):
+        known_codes = set().union(*context.ranks.gather(KNOWN_CODES))
+        if problem := rollback.why_impossible(context) or context.config.unknown_code(known_codes):
             raise ValueError(problem)
         handled = sys.exception()
         try:

@@ -5,12 +5,14 @@ import mmap
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..config import GuardConfig
 from ..incidents import TrainingFault
 from ..runtime.text import printable
 from . import check_only, hook, interpreter
+from .checks_file import ChecksFiles
 
 _NO_TRAINER = (
     "robust_trainer: the script ended without making a transformers or TRL trainer, so nothing was guarded.\n"
@@ -23,14 +25,17 @@ _NO_TRAINING = (
 )
 
 
-def run(target: str, arguments: Sequence[str], *, module: bool, check: bool, rehearse: bool = False) -> int:
+def run(
+    target: str, arguments: Sequence[str], *, module: bool, check: bool, rehearse: bool, checks: Sequence[Path]
+) -> int:
     """Runs the script and returns the exit code, unless the script exits or raises by itself."""
-    if problem := _problem(target, module):
+    files = ChecksFiles(checks)
+    if problem := _problem(target, module) or files.problem():
         print(f"robust-trainer run: {printable(problem)}", file=sys.stderr)
         return 2
     if check:
-        return _check(target, arguments, module, rehearse)
-    return _train(target, arguments, module)
+        return _check(target, arguments, module, files, rehearse)
+    return _train(target, arguments, module, files)
 
 
 def _problem(target: str, module: bool) -> str | None:
@@ -44,18 +49,19 @@ def _problem(target: str, module: bool) -> str | None:
     return None
 
 
-def _train(target: str, arguments: Sequence[str], module: bool) -> int:
+def _train(target: str, arguments: Sequence[str], module: bool, files: ChecksFiles) -> int:
     has_trainer = mmap.mmap(-1, 1)  # one byte, shared with forked children, in which notebook_launcher and others train
     parent = os.getpid()
 
-    def note_trainer(_: Any) -> None:
+    def on_trainer(trainer: Any) -> None:
         has_trainer[0] = 1
+        trainer._guard_launched_checks = files.new_checks()
 
     def warn_if_unused() -> None:
         if not has_trainer[0] and os.getpid() == parent:
             print(_NO_TRAINER, file=sys.stderr)
 
-    hook.guard_all(note_trainer)
+    hook.guard_all(on_trainer)
     atexit.register(warn_if_unused)  # first in, so it runs after the script's own threads and exit handlers
     try:
         interpreter.execute(target, arguments, module=module)
@@ -66,8 +72,12 @@ def _train(target: str, arguments: Sequence[str], module: bool) -> int:
     return 0
 
 
-def _check(target: str, arguments: Sequence[str], module: bool, rehearse: bool) -> int:
-    hook.guard_all(lambda trainer: check_only.stop_at_train(trainer, rehearse))
+def _check(target: str, arguments: Sequence[str], module: bool, files: ChecksFiles, rehearse: bool) -> int:
+    def on_trainer(trainer: Any) -> None:
+        trainer._guard_launched_checks = files.new_checks()
+        check_only.stop_at_train(trainer, rehearse)
+
+    hook.guard_all(on_trainer)
     try:
         interpreter.execute(target, arguments, module=module)
     except TrainingFault as fault:  # from a constructor, which prepares and audits the data

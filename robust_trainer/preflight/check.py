@@ -48,5 +48,5 @@ def _mends_of_loss(context: Context) -> list[Incident]:
 
 def _refusals(context: Context) -> list[Incident]:
     """The settings that `train()` refuses, whatever the severities are."""
-    problems = rollback.why_impossible(context), context.unknown_codes(KNOWN_CODES)
+    problems = rollback.why_impossible(context), context.config.unknown_code(KNOWN_CODES)
     return [setting_refused(problem) for problem in problems if problem]

@@ -152,7 +152,7 @@ def test_an_ignored_check_does_not_run():
 def test_a_severity_may_precede_its_check_but_not_lack_one():
     guard = GuardConfig(severity={"defined_later": "info"})
     trainer = kit.make(init={"guard": guard})
-    with pytest.raises(ValueError, match=r"defined_later.*step_skipped"):
+    with pytest.raises(ValueError, match=r"'defined_later', which no check has"):
         trainer.train()
     assert trainer.state.global_step == 0
 

@@ -71,7 +71,7 @@ class TestProcess:
         assert (result.returncode, result.stderr) == (1, "")
         assert result.stdout.endswith(
             "packing lost 3 documents.\n"
-            "  In the manual: docs/incidents.md#packing_corrupt\n\n"
+            "  More: robust-trainer explain packing_corrupt\n\n"
             "Check failed: packing_corrupt.\n"
         )
 
