@@ -17,6 +17,7 @@ import torch
 
 import kit
 from kit.faults import GUARD_KEYS, TIMINGS, stop_at
+from robust_trainer import GuardConfig
 from robust_trainer.upstream.versions import TRANSFORMERS_5
 
 from . import models, settings
@@ -28,6 +29,7 @@ GUARD_FILES = (
     "robust_trainer_state.json",
     "_robust_trainer_status.json",
     "_robust_trainer_log.jsonl",
+    "_robust_trainer_replies.json",
 )
 
 
@@ -134,8 +136,11 @@ def _method(base, name, override):
     return method
 
 
-def run(script, stock):
-    """What the script leaves behind, and the warnings that it does not deserve."""
+def run(script, stock, mend=True):
+    """What the script leaves behind, and the warnings that it does not deserve.
+
+    A resume that has been mended differs from stock's on purpose, so such a script is run again without mends.
+    """
     trainers = []
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -147,6 +152,9 @@ def run(script, stock):
         for resume in (None, True)[: 1 + script.resumes]:
             trainer, excused = build(script, stock)
             trainers.append(trainer)
+            if not mend:
+                trainer.guard = GuardConfig(mend=False)
+                excused.add("resume_incomplete")
             if script.resumes and not resume:
                 trainer.add_callback(stop_at(4))
             trainer.train(resume_from_checkpoint=resume)
@@ -160,6 +168,8 @@ def run(script, stock):
             "folders": sorted(path.name for path in Path("out").glob("*/")),
             **{str(file): _content(file) for file in files},
         }
+    if not stock and any(each.is_mended for each in kit.incidents(trainer, "resume_incomplete")):
+        return run(script, stock, mend=False)
     if not any(row.get("grad_norm") for row in trainer.state.log_history):  # some parts cut off every gradient
         excused.add("weights_unchanged")
     alarms = [] if stock else [code for each in trainers for code in kit.alarms(each) if code not in excused]

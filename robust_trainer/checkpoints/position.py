@@ -15,12 +15,13 @@ import msgspec
 from transformers.trainer_utils import has_length
 
 from ..guard.context import Context
+from ..messages import resume as messages
 from ..runtime.randomness import Generators, RandomState, undisturbed
 from ..upstream import engines
 from ..upstream.torch import dataloader
 from ..upstream.transformers import data_order, saving, training_loop
 from ..upstream.transformers.seams import Argument, Seam, Seams
-from ..upstream.versions import RESUMES_IN_OWN_ORDER
+from ..upstream.versions import RESTORES_RANDOM_STATE_AT_END, RESUMES_IN_OWN_ORDER
 
 _WATCHED_WINDOWS = 8  # of a loop, besides the first of each pass
 
@@ -70,6 +71,7 @@ class DataPosition:
         self._own_iterator: Iterator[Any] | None = None
         self._to_reach: tuple[Path, Position] | None = None
         self._counts_passes = False  # upstream's count is wrong
+        self._left_to_upstream: Path | None = None  # the checkpoint, until the first window after it
 
     # Resuming.
 
@@ -95,6 +97,8 @@ class DataPosition:
             self._counts_passes = self._is_stream
             if place.windows or self._is_stream:
                 self._to_reach = checkpoint, place
+        elif self._is_stream and not RESTORES_RANDOM_STATE_AT_END:
+            self._left_to_upstream = checkpoint
         return faults
 
     def _place(self, saved: Position | None) -> Position:
@@ -155,6 +159,15 @@ class DataPosition:
         self._seams.wrap(self._trainer, Seam.LOAD_RANDOM_STATE.value, lambda *_, **__: None)  # upstream's is too late
         return batches
 
+    def _resume_at_end_of_stream(self, checkpoint: Path) -> None:
+        """Only now does it show that the checkpoint was saved at a stream's last batch."""
+        context = self._context
+        incident = messages.upstream_resumes_inexactly(checkpoint, ["not restore the random generators"])
+        if context.config.mend:
+            saving.load_random_state(self._trainer, checkpoint)
+            incident = incident.as_mended(messages.RESUMES_EXACTLY)
+        context.journal.record(incident.at_step(context.steps_done), local=True)
+
     def _decoded_random(self, text: str) -> RandomState | None:
         return RandomState.decoded(text, self._devices) if text else None
 
@@ -173,6 +186,9 @@ class DataPosition:
         batches, num_items = call(*args, **kwargs)
         if batches:
             self._note_window(before, len(batches))
+        elif self._left_to_upstream is not None:
+            self._resume_at_end_of_stream(self._left_to_upstream)
+        self._left_to_upstream = None
         return batches, num_items
 
     def note_update(self) -> None:

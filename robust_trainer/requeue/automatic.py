@@ -49,9 +49,16 @@ def has_nothing_to_resume(context: Context) -> bool:
     paths = layout.checkpoints(context.output_dir)
     if not context.ranks.any(bool(paths)):
         return True
-    if context.ranks.any(any((path / layout.TRAINER_STATE).exists() for path in paths)):
+    if context.ranks.any(any(map(_may_be_complete, paths))):
         return False
     return _last_attempt(context, may_wait=True).was_ended_from_outside
+
+
+def _may_be_complete(checkpoint: Path) -> bool:
+    try:
+        return (checkpoint / layout.TRAINER_STATE).exists()
+    except OSError:  # a read that fails says nothing against it
+        return True
 
 
 def _last_attempt(context: Context, may_wait: bool) -> last_attempt.LastAttempt:

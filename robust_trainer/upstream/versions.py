@@ -19,3 +19,4 @@ STEPS_ON_SHORT_WINDOW = at_least("transformers", "5.27.1")  # earlier, a stream'
 LOADS_SHARDED_OPTIMIZER = at_least("accelerate", "1.13")  # earlier, the load silently matches no key
 EVALUATES_LAST_STEP = TRANSFORMERS_5  # earlier, only if it is a multiple of eval_steps
 RESUMES_IN_OWN_ORDER = TRANSFORMERS_5  # earlier, a resume within any epoch goes on in the order of the first
+RESTORES_RANDOM_STATE_AT_END = TRANSFORMERS_5  # earlier, only at a batch of the pass in which a run resumes

@@ -206,7 +206,8 @@ def test_no_severity_loads_a_bad_checkpoint(level):
 
 def leaves(value, path=()):
     if isinstance(value, dict | list) and value:
-        for key in value if isinstance(value, dict) else [0]:
+        keys = list(value) if isinstance(value, dict) else [0]
+        for key in keys[:1] if path == ("job",) else keys:  # its entries are all alike, as a list's are
             yield from leaves(value[key], (*path, key))
     yield path
 
