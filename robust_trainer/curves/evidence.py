@@ -56,6 +56,8 @@ def from_log(log: Log) -> Verdict:
         verdict = _against_a_coin(shipped, key)
     else:
         verdict = _by_losses(shipped)
+    if "eval_" in verdict.figures and any(key.startswith("eval_") for key in shipped.rows.get(0, ())):
+        verdict = Verdict(verdict.outcome, f"leaving out the evaluation at step 0, {verdict.figures}")
     if shipped.last_step < log.last_step:
         return Verdict(verdict.outcome, f"up to checkpoint-{shipped.last_step}, the best one, {verdict.figures}")
     return verdict
@@ -208,4 +210,4 @@ def _gain(metric: Change) -> float:
 
 def _went(change: Change) -> str:
     name = {"loss": "the training loss", "reward": "the reward"}.get(change.metric, change.metric)
-    return f"{name} went from {change.start:.3g} to {change.end:.3g}"
+    return f"{name} went from {change.start:.4g} to {change.end:.4g}"

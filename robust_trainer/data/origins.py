@@ -171,14 +171,23 @@ def row_words(rows: Sequence[int]) -> str:
     return words
 
 
-def with_rows(incident: Incident, name: str, rows: Any, unknown: str = LOST, is_sample: bool = False) -> Incident:
-    """`incident`, with the user's indices of its rows before its last line. `rows` is `None` if unknown."""
+def with_rows(
+    incident: Incident, name: str, rows: Any, unknown: str = LOST, is_sample: bool = False, which: str = ""
+) -> Incident:
+    """`incident`, with the user's indices of its rows before its last line.
+
+    Args:
+        rows: `None` if they are not known, for the reason `unknown`.
+        which: What these rows have in common, where the message has counted others. It follows "the rows that".
+    """
     details: dict[str, Any] = {"dataset": name, "dataset_rows": None}
     if rows is None:
         line = f"The index in {name} is not known, because {unknown}."
     else:
         listed = np.unique(rows).tolist()
         line = f"In {name} as you passed it: {row_words(listed)}."
+        if which:
+            line = f"In {name} as you passed it, the {len(listed):,} that {which}: {row_words(listed)}."
         details["dataset_rows"] = listed[:_MOST_LISTED]
         if listed and (is_sample or len(listed) > _MOST_LISTED):
             details["dataset_rows_complete"] = False

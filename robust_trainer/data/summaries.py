@@ -1,7 +1,5 @@
 """Puts a dataset's counts into words: `data_summary`, and `data_truncated` where `max_length` has taken too much."""
 
-import numpy as np
-
 from ..incidents import TRAINING_SET, Incident, finding
 from ..runtime.text import quoted
 from ..upstream.trl.preferences import Pairing
@@ -18,6 +16,7 @@ _TOLERATED_FILLED = 0.25  # if so many rows lose a fifth of their tokens, the se
 _DIGITS = 12  # a share is rounded, so that one of exactly the tolerated size is tolerated
 _WORDS = {"rows": "rows", "tokens": "tokens", "supervised_tokens": "supervised", "eos_tokens": "end-of-sequence"}
 _CLASSES_SHOWN = 10
+_CUT_AT_ALL = "were cut in part or in whole"
 
 
 def summary(
@@ -149,7 +148,9 @@ def truncation(name: str, record: Preparation, *, before: Counts, after: Counts)
     concerned = list(before.unsupervised_rows)
     if lost:
         concerned += before.long_rows
-    return [origins.with_rows(found, name, origins.of_source(record, np.concatenate(concerned)))]
+    listed = distinct_rows(concerned)
+    which = _CUT_AT_ALL if len(listed) > unsupervised else ""
+    return [origins.with_rows(found, name, origins.of_source(record, listed), which=which)]
 
 
 def truncation_of_pairs(name: str, record: Preparation | None, layout: Pairing, counts: PairCounts) -> list[Incident]:
@@ -194,7 +195,9 @@ def truncation_of_pairs(name: str, record: Preparation | None, layout: Pairing, 
         max_length=layout.limit,
         suggested_max_length=enough,
     )
-    return [origins.with_rows(found, name, origins.of_source(record, distinct_rows(concerned)))]
+    listed = distinct_rows(concerned)
+    which = _CUT_AT_ALL if len(listed) > len(lost) else ""
+    return [origins.with_rows(found, name, origins.of_source(record, listed), which=which)]
 
 
 def unsloth_cut_lines(name: str, cut: UnseenCut) -> list[str]:

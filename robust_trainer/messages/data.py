@@ -96,6 +96,14 @@ def all_labels_masked(*, rows: int, emptied: bool, labels_first_tokens: bool) ->
     )
 
 
+def no_label_column(advice: str) -> Incident:
+    """For a training set from which no labels reach the model at all."""
+    message = (
+        f"{TRAINING_SET} has no column named 'labels', and the collator makes none, so there is no loss.\n{advice}"
+    )
+    return finding("no_supervised_tokens", message, cause="column")
+
+
 def no_labels_in_batches(rows: int, *, is_certain: bool) -> Incident:
     """For batches without a label. Unless it `is_certain` that the run has none, that is a warning."""
     found = finding(

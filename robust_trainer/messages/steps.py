@@ -10,7 +10,7 @@ _LONGEST_QUOTE = 2000  # a sample is short already, but its escapes lengthen it
 _LONGEST_COMPLETION = 400
 _RANKS_SHOWN = 8
 _LENGTHS_SHOWN = 8
-_SEE_INCIDENTS = "The run's incidents.jsonl names the cause: report on its output folder."
+_SEE_INCIDENTS = "The log does not give the cause. The run has printed it, and written it to its incidents.jsonl."
 
 
 def blow_up_advice(step: int) -> str:

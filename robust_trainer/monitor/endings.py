@@ -1,10 +1,11 @@
 """What is said when a signal or an exception ends a run."""
 
 import signal
+from contextlib import suppress
 from typing import Any
 
 from ..checkpoints.rescue import Rescued
-from ..data import origins
+from ..data import dropped_columns, origins
 from ..guard.context import Context
 from ..incidents import TRAINING_SET, Incident, TrainingFault
 from ..messages import endings as messages
@@ -50,7 +51,10 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
         details["lost_rank"] = is_lost_rank(error)
         where += f" on rank {context.ranks.rank}"
     lines = [f"It was raised in {where}."]
-    if lengths := faulty_rows.lengths(batch):
+    cause = _cause_in_columns(context, error)
+    if cause:
+        lines.append(cause)
+    elif lengths := faulty_rows.lengths(batch):
         lines.append(f"The batch has {row_lengths(lengths)}.")
         details["lengths"] = lengths
     if unsplit:
@@ -61,7 +65,17 @@ def crashed(context: Context, error: BaseException, rescued: Rescued) -> Inciden
     step = context.steps_done
     if phase in ("data loading", "update") or (batch is not None and phase != "evaluation"):
         step += 1
-    return _with_rows(context, messages.crashed(exception, step=step, lines=[*lines, outcome], details=details))
+    incident = messages.crashed(exception, step=step, lines=[*lines, outcome], details=details)
+    return incident if cause else _with_rows(context, incident)
+
+
+def _cause_in_columns(context: Context, error: BaseException) -> str:
+    """A column's name concerns every row, so it can explain only an exception in the first step."""
+    progress = context.progress
+    if context.steps_done == progress.first_step and progress.phase in ("data loading", "forward pass"):
+        with suppress(Exception):  # the dataset may be what has raised
+            return dropped_columns.cause_of(error, context.trainer, progress.batch)
+    return ""
 
 
 def _with_rows(context: Context, incident: Incident) -> Incident:

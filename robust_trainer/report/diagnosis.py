@@ -156,6 +156,8 @@ def _not_covered(inferred: list[Incident], known: list[Incident]) -> list[Incide
 def _covers(known: Incident, inferred: Incident) -> bool:
     if inferred.is_a("diverged") and known.step < inferred.details["last_good"]:  # an earlier one is another one
         return False
+    if inferred.is_a("non_finite_loss") and known.is_a("step_skipped", "step_retried"):
+        return True
     return known.code == inferred.code
 
 

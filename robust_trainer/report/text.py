@@ -57,9 +57,10 @@ def achieved(diagnosis: Diagnosis) -> list[str]:
 
 
 def _change(change: Change) -> str:
+    name = "training loss" if change.metric == "loss" else printable(change.metric)
     if change.improved is None:
-        return f"{printable(change.metric)} {change.end:.4g}"
-    return f"{printable(change.metric)} {change.start:.4g} -> {change.end:.4g}"
+        return f"{name} {change.end:.4g}"
+    return f"{name} {change.start:.4g} -> {change.end:.4g}"
 
 
 def _wasted_share(log: Log) -> float | None:
@@ -112,12 +113,15 @@ def lines(message: str) -> list[str]:
 
 
 def explanation(found: Finding) -> list[str]:
-    """A finding's message, and the way to the manual."""
+    """A finding's message, and the way to its explanation."""
     return lines(found.first.message) + manual_entry(found.first.code)
 
 
 def resuming(diagnosis: Diagnosis) -> list[str]:
-    """The checkpoint to resume from, then the reasons against newer ones."""
+    """The checkpoint to resume from, then the reasons against newer ones. A run that has ended well needs none."""
+    has_gone_wrong = diagnosis.verdict == "error" or diagnosis.passed_over
+    if diagnosis.status == "finished" and not has_gone_wrong:
+        return []
     if diagnosis.resume_from:
         choice = str(diagnosis.resume_from)
     elif diagnosis.passed_over:
@@ -136,6 +140,8 @@ def notes(diagnosis: Diagnosis) -> list[str]:
     out = [printable(note) for note in run.notes]
     if diagnosis.verdict == "healthy" and not run.incidents and not run.log.training():
         out.append("No training step was logged, so there is little to judge. Lower logging_steps.")
+    if diagnosis.verdict != "healthy" and diagnosis.guarded and run.source == run.path and not run.incidents:
+        out.append("This is only the log of a guarded run. For its incidents too, give the run's output folder.")
     return out
 
 
@@ -157,9 +163,10 @@ def terminal(diagnosis: Diagnosis) -> str:
         out += _section("Rows to inspect", rows)
     for summary in diagnosis.data_summary:
         out += _section("Data", lines(summary.message))
-    choice, *reasons = resuming(diagnosis)
-    out += _section(choice, reasons)
-    out += notes(diagnosis)
+    if way_on := resuming(diagnosis):
+        out += _section(way_on[0], way_on[1:])
+    if limits := notes(diagnosis):
+        out += ["", *limits]
     return "\n".join(out)
 
 

@@ -105,6 +105,8 @@ def test_all_ranks_save_when_the_clock_or_the_signal_of_one_asks(engine):
 def test_a_save_by_the_clock_may_fail_on_one_rank():
     trainer = ranks.make("ddp", guard={"save_seconds": 1e-9}, **RARELY | {"max_steps": 3})
     write = trainer._save_optimizer_and_scheduler
-    trainer._save_optimizer_and_scheduler = lambda folder: write(folder) if rank() or "-3" in folder else Path("a/b").touch()
+    trainer._save_optimizer_and_scheduler = lambda folder: (
+        write(folder) if rank() or "-3" in folder else Path("a/b").touch()
+    )
     trainer.train()
     assert saved_steps() == [3] and "FileNotFoundError" in kit.incidents(trainer, "check_skipped")[-1].message

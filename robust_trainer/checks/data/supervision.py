@@ -1,10 +1,10 @@
-"""Looks for one label to learn from in the training set of a causal model, and says why there is none."""
+"""Looks for one label to learn from in the training set, and says why there is none."""
 
 from collections.abc import Iterator
 
 from datasets import Dataset
 
-from ...data import origins
+from ...data import dropped_columns, origins
 from ...data.counts import Counts, count_tokens, length_that_keeps_most, total
 from ...data.expectations import Expectations, expectations, is_stored
 from ...data.table import MASKS, Block, Table
@@ -26,10 +26,13 @@ class Supervision(Check):
     name = "The search for labels"
     codes = defaults("no_supervised_tokens")
 
-    def before_training(self, run: Run) -> Iterator[Survey]:
+    def before_training(self, run: Run) -> Iterator[Incident | Survey]:
         dataset = run.trainer.train_dataset
         expected = expectations(run.trainer)
         if not is_stored(dataset):
+            return
+        if dropped_columns.has_no_labels(run.trainer):
+            yield run.finding_from(data_messages.no_label_column(dropped_columns.advice_on_labels(run.trainer)))
             return
         table = Table(dataset)
         present = table.types.keys() & expected.model_columns(dataset)

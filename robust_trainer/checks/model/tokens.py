@@ -49,7 +49,11 @@ class _TokenLayer(NamedTuple):
         """Those of `tokens` whose rows are frozen and have never been trained, each with what shows that."""
         if self.is_trained:
             return {}
-        added = {token: "added" for token in tokens if published_size is not None and token >= published_size}
+        added = {
+            token: "were added after pretraining"
+            for token in tokens
+            if published_size is not None and token >= published_size
+        }
         return self._blank_rows(tokens) | added
 
     def _blank_rows(self, tokens: list[int]) -> dict[int, str]:
@@ -67,9 +71,9 @@ class _TokenLayer(NamedTuple):
         found = {}
         for row, is_near in zip(rows, distances < _SAME_ROW_DISTANCE * usual_distance, strict=True):
             if is_near[0]:
-                found[row] = "zero"
+                found[row] = "are nearly zero"
             elif is_near.any():
-                found[row] = "a copy"
+                found[row] = "hardly differ from other rows"
         return found
 
 
@@ -146,8 +150,8 @@ def _finding(
         remedy = f"Add modules_to_save={[embedding.name, head.name]} to the PEFT config"
     finding = run.finding(
         "tokens_untrainable",
-        f"the labels use {listed(names)}, whose rows in {' and '.join(frozen)} are untrained "
-        f"({signs}) and frozen, so the model cannot {effect}.\n{remedy}, or use a model that knows them.",
+        f"the labels use {listed(names)}, which the model has never learnt: their rows in {' and '.join(frozen)} "
+        f"{signs}. Those rows are frozen, so it cannot {effect}.\n{remedy}, or use a model that knows them.",
         tokens=list(tokens),
         modules=frozen,
     )
