@@ -2,7 +2,7 @@ PYTHON ?= python3
 export HF_HUB_DISABLE_TELEMETRY = 1
 export WANDB_MODE = offline
 
-.PHONY: demo test test-slow test-old test-middle test-unsloth lint
+.PHONY: demo test test-slow test-old test-middle test-unsloth test-trackers lint docs
 
 SHORT_SUITE = tests/stacks tests/upstream tests/test_as_stock.py tests/checks/data/test_preparation.py \
 	tests/checks/data/test_rows.py tests/checks/data/test_other_trainers.py tests/checkpoints/test_rollback.py \
@@ -33,6 +33,13 @@ test-middle: .venv-middle/.test
 test-unsloth: .venv-unsloth/.test
 	.venv-unsloth/bin/python -m pytest -p tests.stacks.unsloth_on_cpu tests/stacks/test_unsloth.py
 
+# The real clients of MLflow and trackio, offline.
+test-trackers: .venv-trackers/.test
+	.venv-trackers/bin/python -m pytest tests/guard/test_news.py -k "mlflow or trackio"
+
+docs: .venv/.test
+	.venv/bin/python -m kit.manual
+
 lint: .venv/.test
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -55,7 +62,7 @@ endef
 	$(call install,.venv-old,old,[test])
 
 # These hold only the packages that differ, and take the rest from .venv.
-.venv-middle/.test .venv-unsloth/.test: .venv-%/.test: constraints/%.txt .venv/.test
+.venv-middle/.test .venv-unsloth/.test .venv-trackers/.test: .venv-%/.test: constraints/%.txt .venv/.test
 	$(PYTHON) -m venv .venv-$*
 	.venv/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> $$(echo .venv-$*/lib/python*/site-packages)/base.pth
