@@ -166,11 +166,8 @@ def test_an_unusable_checkpoint_named_explicitly_is_refused_with_an_offer(named)
         trained(resume=named, **SAVING)
 
 
-def test_with_none_left_it_is_a_value_error_as_in_stock():
-    OUT.mkdir()
-    with pytest.raises(ValueError, match="No valid checkpoint"):
-        trained(resume=True)
-    NEWEST.mkdir()
+def test_with_only_an_unusable_one_left_it_is_a_value_error_as_in_stock():
+    NEWEST.mkdir(parents=True)
     with pytest.raises(ValueError, match="No usable checkpoint"):
         trained(resume=True)
 

@@ -269,12 +269,12 @@ def test_under_strict_a_recovery_stays_a_warning():
     assert kit.alarms(trained(cls=poisoned("Trainer", {2}, once=True), guard={"strict": True})) == ["step_retried"]
 
 
-def test_counts_reach_the_logs_once_they_are_above_zero():
+def test_counts_reach_the_logs():
     seen = []
     trainer = kit.make(cls=poisoned("Trainer", {2, 3}), guard={"max_consecutive_skips": 2})
     trainer.add_callback(On(log=lambda logs, **_: seen.append((logs.get("guard_warnings"), logs.get("guard_errors")))))
     with pytest.raises(TrainingFault):
         trainer.train()
-    assert seen == [(None, None), (1, None), (2, None), (2, 1)]
-    assert logged(trainer, "guard_errors") == [1]
-    assert not [key for entry in trained().state.log_history for key in entry if key.startswith("guard_")]
+    assert seen == [(0, 0), (1, 0), (2, 0), (2, 1)]
+    assert logged(trainer, "guard_errors") == [0, 0, 0, 1]
+    assert logged(trained(), "guard_warnings") == [0] * 5

@@ -154,12 +154,11 @@ def test_the_factor_of_a_misscaled_loss_counts_the_ranks(engine, parts):
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "fsdp2"])
 @on_two_ranks
 def test_a_model_that_ignores_the_count_is_mended_or_named(engine):
-    """The decoder of TrOCR takes the count and ignores it. Its labels are shifted in the data, as it needs."""
-    data = architectures.rows("causal", 32).map(lambda row: {"labels": [*row["labels"][1:], -100]})
-    model = architectures.toy("causal", "trocr")
-    model.accepts_loss_kwargs = True
+    """Llama's classifier takes the count and ignores it."""
+    data = architectures.rows("classification", 32)
+    model = architectures.toy("classification", "llama")
     trainer = trained(engine, model=model, data=data, gradient_accumulation_steps=2, max_steps=2)
     (incident,) = kit.incidents(trainer, "loss_misscaled")
     assert incident.details["factor"] == 4 and incident.is_mended == (engine != "fsdp2")
-    size = logged(trainer, "loss")[0] / math.log(architectures.VOCABULARY)
+    size = logged(trainer, "loss")[0] / math.log(model.config.num_labels)
     assert size == pytest.approx(1 if incident.is_mended else 4, rel=0.2)

@@ -27,7 +27,6 @@ from tests.step.test_oom_split import SGD, assert_close
 
 pytestmark = [pytest.mark.distributed, pytest.mark.skipif(torch.cuda.is_available(), reason="runs on CPU ranks")]
 KILLED = [-signal.SIGTERM] * 2
-STEPS_IN_AN_EPOCH = 4
 
 
 def on_rank(number, action):
@@ -42,8 +41,7 @@ def assert_resumes_exactly(engine, **settings):
         resumed = shards(trained(engine, resume=True, **RARELY | settings))
         stock = RARELY | settings | {"stock": True, "output_dir": "stock", "save_steps": step}
         expected = trained(engine, **stock)
-        is_within_a_later_epoch = step > STEPS_IN_AN_EPOCH and step % STEPS_IN_AN_EPOCH
-        if not TRANSFORMERS_5 and (engine == "fsdp1" or is_within_a_later_epoch):  # where no resume is exact
+        if not TRANSFORMERS_5 and engine == "fsdp1":  # where no resume is exact
             expected = trained(engine, resume=f"stock/checkpoint-{step}", **stock)
         assert kit.same(resumed, shards(expected))
 

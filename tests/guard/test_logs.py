@@ -108,18 +108,12 @@ def test_a_bad_loss_in_a_window_that_is_cut_short_stays_out_of_the_runs_loss():
     assert trainer.result.training_loss == pytest.approx(np.mean(logged(trainer, "loss")), abs=1e-4)
 
 
-def test_skipped_steps_appears_once_it_is_above_zero():
-    trainer = trained(cls=poisoned("Trainer", {3}))
-    assert [entry.get("skipped_steps") for entry in trainer.state.log_history] == [None, None, 1, 1, 1]
-    assert logged(trained(), "skipped_steps") == [0]
-
-
 def test_the_keys_reach_the_console_and_tensorboard(capsys):
     trained(cls=poisoned("Trainer", {2}), callbacks=[TensorBoardCallback(SummaryWriter("board"))])
     events = EventAccumulator("board").Reload()
     assert [each.value for each in events.Scalars("train/frac_non_finite_loss")] == [0, 1, 0, 0]
     assert [each.value for each in events.Scalars("train/frac_non_finite_grad")] == [0, 1, 0, 0]
-    assert events.Scalars("train/skipped_steps")[0].step == 2
+    assert [each.value for each in events.Scalars("train/skipped_steps")] == [0, 1, 1, 1, 1]
     assert capsys.readouterr().out.count("frac_non_finite_loss") == 4
 
 

@@ -34,6 +34,7 @@ def weights_not_loaded(model: Any) -> list[str]:
             present.append((known[0], weight))
         else:
             missing.append((names[0], weight))
+    missing = [(name, weight) for name, weight in missing if not any(_is_copy(weight, each) for _, each in present)]
     if not files or not missing:
         return []
     if present and not any(_starts_alike(files[name], name, weight) for name, weight in present):
