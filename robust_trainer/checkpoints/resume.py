@@ -1,4 +1,9 @@
-"""Chooses the checkpoint to resume from, and reads the guard's state in it. It deletes no checkpoint."""
+"""Chooses the checkpoint to resume from, and reads the guard's state in it. It deletes no checkpoint.
+
+A file that differs from its digest but is sound may be a deliberate edit, so the run warns and goes on. A checkpoint
+that could not be checked is still taken, as under stock. One that was saved while its run was failing is passed over if
+that run has a good one, unless the script gives its path.
+"""
 
 import os
 from collections.abc import Iterable

@@ -1,4 +1,9 @@
-"""Restores the last good checkpoint in place. The step count and the data move on, so the logs never go backwards."""
+"""Restores the last good checkpoint in place. The step count and the data move on, so the logs never go backwards.
+
+After a divergence it takes a checkpoint from before the onset, and saves the restored state, so that no later resume
+takes one that was given up. If no update succeeds after a rollback, the next one goes a checkpoint further back. A
+checkpoint from before a callback reshaped the model or rebuilt the optimizer is not restored.
+"""
 
 from pathlib import Path
 

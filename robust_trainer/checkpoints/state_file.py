@@ -46,7 +46,7 @@ class Digest(NamedTuple):
 
 @dataclass
 class SavedState:
-    """The guard's state at a checkpoint. docs/checkpoints.md describes each field."""
+    """The guard's state at a checkpoint. docs/files.md describes each field."""
 
     run: str = ""
     step: int = 0

@@ -2,6 +2,11 @@
 
 Often its total reward looks fine too. So the rule reads each reward function, the length and the entropy of the
 completions, and for DPO the log-probability of the chosen answers and the margin.
+
+A fall of the length or the entropy is only a note while a task's reward is rising, and so is a trade between two tasks
+that raises the total. A method without a reference model, such as SimPO, is not judged by its chosen answers. Only one
+cause is reported, and a warning comes before a note. A slow swing that halves a reward for a fifth of the run cannot be
+told from a collapse, and is reported as one.
 """
 
 import math

@@ -3,6 +3,14 @@
 It compares quantiles of the last few steps with quantiles of the steps before them. Means and standard deviations
 would be cheaper to explain, but gradient norms are so heavy-tailed that healthy runs pass any number of sigmas. The
 price is patience: a divergence is reported some twenty steps after it began, once it has proved to last.
+
+The recent values are those of the last 24 steps, and the range is up to 96 values before them. A spike is one value far
+above the range's 95th percentile. A run has diverged when three quarters of the recent values lie far above the range's
+median: for the loss 1.5 times with a spike in the norm and else 2 to 3 times, and for the norm 8 times. RL is judged by
+the norm alone.
+
+So a loss that wobbles near 0, a norm that grows slowly and a return to data as hard as the first stay quiet. An
+instability of 20 steps that would have healed by itself is reported, and a milder rise is missed.
 """
 
 import copy

@@ -1,4 +1,15 @@
-"""What the evaluations say about a run: that it overfits, keeps the wrong checkpoint, or scales its loss wrongly."""
+"""What the evaluations say about a run: that it overfits, keeps the wrong checkpoint, or scales its loss wrongly.
+
+Overfitting needs the last two evaluations above the best, so that one bad one stays quiet, and with several named sets
+all must have risen. Evaluations are few, so their noise is measured on the moves against the shape of a U. RL is not
+judged, nor a run that another warning explains.
+
+An evaluation does not accumulate, so a training loss that is summed over micro-batches stays a whole multiple of
+`eval_loss`. In a guarded run that is only a note unless the factor fits the accumulation steps and the ranks.
+
+Upstream keeps the first of the checkpoints that tie. That is wrong if a later one has a loss that is lower by over 10%
+and by over 0.1, unless the metric is perfect.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator

@@ -2,6 +2,10 @@
 
 A log holds no baseline, and seldom names the task. A classifier's loss also falls while it only learns which class is
 the commonest, and the first row may come after most of the learning. So much is left at "cannot tell".
+
+A training loss therefore counts only if the log is a language model's, if the loss ends near 0, or if it has fallen
+further or for longer than a constant guess would take it. These are rules of thumb, which very uneven labels can fool.
+The scores of a guarded run use the real baseline.
 """
 
 from math import log as ln

@@ -1,4 +1,9 @@
-"""`not_learning`: a loss that ends far above its best, a gradient that stays 0, or scores no better than a baseline."""
+"""`not_learning`: a loss that ends far above its best, a gradient that stays 0, or scores no better than a baseline.
+
+The first catches a blow-up that heals only in part, and a climb that is too slow for `diverged`. A flat or noisy loss
+stays quiet, and so does a bump that heals. A gradient of 0 stays quiet while the loss falls all the same, and in RL
+rows whose groups had no signal.
+"""
 
 from collections.abc import Iterator
 from math import log1p, prod

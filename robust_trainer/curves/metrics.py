@@ -1,4 +1,8 @@
-"""What the name of a metric or of a reward function says about it: which way is better, and what it measures."""
+"""What the name of a metric or of a reward function says about it: which way is better, and what it measures.
+
+The last word with a known direction decides, and a word such as `neg` or `reduction` makes it unknown. A reward
+function is a penalty, a reward for form, or else one for the task. Only the last can show that a run improves.
+"""
 
 import re
 

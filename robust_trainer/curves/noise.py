@@ -1,6 +1,13 @@
 """How much a series varies by chance, and whether a difference is more than that. All rules over curves share this.
 
 Noise is measured on the gaps between neighbours, so that a trend or a change of level is not taken for it.
+
+The largest gap is left out, since it may be the change in question. The measure is a root mean square, which is not
+near 0 where most values are equal, as with a sparse reward. It is also taken on the means of blocks of rows, and the
+worst counts, because neighbours share their noise under reused rollouts or sorted data. The bound widens for few rows,
+as Student's t does, and for a rule that takes the most extreme of several stretches.
+
+The price is that noise can hide a fault, above all in a log of under 20 rows, or with one or two rows a step.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""What the logged rewards of GRPO and RLOO say: whether they rose, which function is dead, and if the sampler fits."""
+"""What the logged rewards of GRPO and RLOO say: whether they rose, which function is dead, and if the sampler fits.
+
+A function is dead if it never gave anything but 0 or `None`, or if it was mostly positive and has paused for longer
+than chance explains. A reward that is always earned, one that sets in late, and rewards of both signs that average 0
+stay quiet. The sampler is judged only where TRL logs its difference from the trainer.
+"""
 
 from collections.abc import Iterator
 from math import isfinite, isnan

@@ -178,7 +178,7 @@ def with_rows(
 
     Args:
         rows: `None` if they are not known, for the reason `unknown`.
-        which: What these rows have in common, where the message has counted others. It follows "the rows that".
+        which: What these rows have in common, where the message has counted others. It follows "158 rows".
     """
     details: dict[str, Any] = {"dataset": name, "dataset_rows": None}
     if rows is None:
@@ -186,8 +186,8 @@ def with_rows(
     else:
         listed = np.unique(rows).tolist()
         line = f"In {name} as you passed it: {row_words(listed)}."
-        if which:
-            line = f"In {name} as you passed it, the {len(listed):,} that {which}: {row_words(listed)}."
+        if which and len(listed) > 1:
+            line = f"{len(listed):,} rows {which}. {line}"
         details["dataset_rows"] = listed[:_MOST_LISTED]
         if listed and (is_sample or len(listed) > _MOST_LISTED):
             details["dataset_rows_complete"] = False

@@ -1,6 +1,9 @@
 """Finds the rows of the training set that a faulty batch was made from. A healthy run never comes here.
 
 A row is found by making a batch of it alone and comparing the two, so it is never named by a guess.
+
+The dataset and the collator are called as shallow copies, and their generators are restored. Any other side effect of
+theirs does happen. Random masking or augmentation gives no match, and the index is then said to be unknown.
 """
 
 import time

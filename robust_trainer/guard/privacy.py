@@ -2,6 +2,9 @@
 
 An incident holds such text only between double quotes in its message, under one of `DATA_KEYS` in its details, or as
 the exception in `details["exception"]` and `details["traceback"]`. `without_data` leaves all of those out.
+
+A tracker is on if the trainer has its callback, if the script has started a run, or if it has imported a tracker that
+cannot be asked for its run. A page that `report` wrote earlier is not changed.
 """
 
 import glob

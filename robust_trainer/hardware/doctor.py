@@ -78,7 +78,7 @@ def _examine_device(device: torch.device, repeats: int) -> dict[str, Any]:
 
 
 def _row(operation: str, device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
-    """How a device did on one operation in one dtype, over all batch sizes. docs/command-line.md gives the keys."""
+    """How a device did on one operation in one dtype, over all batch sizes. docs/files.md gives the keys."""
     subject = {"operation": operation, "dtype": str(dtype).removeprefix("torch.")}
     try:
         measurements = full_check(operation, device, dtype, repeats=repeats)

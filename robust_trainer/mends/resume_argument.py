@@ -2,6 +2,10 @@
 
 Scripts also use that argument for weights that they load themselves, and share one `args` among several runs. Such a
 run is meant to start anew, and is left to.
+
+The run still starts at step 0 if `train()` gets `False`, in a trial of a search, or if these arguments have had a run
+before. So it does, with a warning, if no complete checkpoint is there, if the script has loaded its weights itself, or
+if it leaves no step to take.
 """
 
 from contextlib import suppress

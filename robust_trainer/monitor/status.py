@@ -31,7 +31,7 @@ def _host() -> str:
 
 @dataclass
 class Status:
-    """One call of `train()`. docs/survival.md describes each field."""
+    """One call of `train()`. docs/files.md describes each field."""
 
     run: str = ""
     attempt: str = ""

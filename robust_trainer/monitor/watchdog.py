@@ -1,4 +1,9 @@
-"""A thread that notices when the training thread makes no progress. It never ends the run."""
+"""A thread that notices when the training thread makes no progress. It never ends the run.
+
+Its limits follow `ddp_timeout`, so that a stall is named before a collective fails. Time during which the process is
+suspended does not count. Each rank writes its own incident, and the report names the rank that has begun the fewest
+collectives.
+"""
 
 import sys
 import threading

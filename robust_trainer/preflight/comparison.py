@@ -1,4 +1,8 @@
-"""Compares what two models compute from one batch, and names the weights and the settings in which they differ."""
+"""Compares what two models compute from one batch, and names the weights and the settings in which they differ.
+
+Outputs may differ by 0.035% in float32, by 3.1% in float16, and by 8.8% in bfloat16, with quantized weights, or after a
+save of the user's. Where a weight or a buffer differs too, the last two limits are 0.1% and 0.8%.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple

@@ -57,7 +57,7 @@ class RankedCompletion:
 
 @dataclass(kw_only=True)
 class Replies:
-    """The content of the file. docs/checkpoints.md describes each field."""
+    """The content of the file. docs/files.md describes each field."""
 
     run: str
     held_out: bool = False

@@ -1,4 +1,8 @@
-"""The numbers that the guard adds to the logs, and the true loss where upstream's filter would invent one."""
+"""The numbers that the guard adds to the logs, and the true loss where upstream's filter would invent one.
+
+That is the mean over the finite micro-batches. A window without one repeats the last logged loss, and does not enter
+`train_loss`. None of the guard's keys reaches `compute_objective` or a notebook's table.
+"""
 
 import math
 from array import array

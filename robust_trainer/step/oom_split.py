@@ -1,6 +1,9 @@
 """Runs a batch again in pieces when memory runs out, to the same loss, gradients and metrics.
 
 One rank may split while the others do not. So a split makes no collective, and changes none that they wait for.
+
+A batch is halved between its rows, and a packed row between its documents. Each piece is weighed by its share, and
+dropout draws other masks in it. The size that failed is remembered, so a later batch as large is split without a try.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 A fault that does not come again was the hardware's or a kernel's, and the clean attempt heals the step. One that does
 come again is traced to its module and its rows.
+
+Only references to the inputs are kept, so a step that edits its batch in place, or that samples within itself, is
+skipped without a replay. A replay that raises on only some ranks leaves the others waiting, as any such exception does.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,10 @@
 
 It finds which weights the save must hold, has `compare` read the files back, and keeps in an extra file what a load
 would not give.
+
+A cast to another floating-point type is no difference, unless it overflows. Checkpoints are not compared with
+`config.json`, because a resume loads them into the model that the script builds. The proof steps aside where the script
+writes a layout of its own, or where the weights are only in an engine's shards.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""Finds answers that do not belong to their prompts."""
+"""Finds answers that do not belong to their prompts.
+
+A task that the model cannot do yet looks the same at first. So it warns only if the model can follow both the prompts
+and the answers by themselves, which it cannot with digits, keys or a cipher. Answers that are short or mostly alike,
+such as classes, are not judged.
+"""
 
 from collections.abc import Iterator
 

@@ -1,6 +1,9 @@
 """Counts the labels that the collator delivers, where the stored rows do not show them.
 
 The counts stay on the device. They are read after 4, 8, 16, ... steps, and after every step until there is a label.
+
+A run without any label is stopped once it has seen a fair sample: some shuffled rows, or else one pass over the data or
+half of a long run. A loss of the user's is stopped only if no step has had a gradient.
 """
 
 import math

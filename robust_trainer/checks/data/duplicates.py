@@ -1,4 +1,9 @@
-"""Finds data that is there twice: copies of rows, training rows in an evaluation set, and repeated batches."""
+"""Finds data that is there twice: copies of rows, training rows in an evaluation set, and repeated batches.
+
+Rows are compared by fingerprints of their content, before SFT cuts or packs them and without their padding. Milder
+upsampling is taken to be meant, and so are the repeated prompts of RL. Batches are compared only for a stream or a
+loader of the user's, and not between ranks that share a batch by design.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import partial

@@ -1,4 +1,8 @@
-"""Looks in the first training batches for labels on padding, and for tokens or labels that the model lacks."""
+"""Looks in the first training batches for labels on padding, and for tokens or labels that the model lacks.
+
+A seq2seq target counts as padded if it ends with two pad tokens that have labels, or four where that token also ends a
+text. For a token classifier or a masked language model, padding is where `attention_mask` is 0.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any

@@ -1,4 +1,7 @@
-"""Checks that an evaluation lets a seq2seq model write about as much as its labels hold."""
+"""Checks that an evaluation lets a seq2seq model write about as much as its labels hold.
+
+It reads the predictions that an evaluation has gathered, so it sees none under `batch_eval_metrics`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator

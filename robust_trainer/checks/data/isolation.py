@@ -1,4 +1,8 @@
-"""Measures whether one packed document influences the next, in the user's own model and collator."""
+"""Measures whether one packed document influences the next, in the user's own model and collator.
+
+It makes two short forward passes, with only the first document changed. `wrapped` packing promises no isolation, and is
+not probed. A collator of the user's is called only by `check()`.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import partial

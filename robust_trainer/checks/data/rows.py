@@ -1,4 +1,9 @@
-"""Validates every row of the datasets that can be read without running a user's code."""
+"""Validates every row of the datasets that can be read without running a user's code.
+
+Only values that the model or the loss would read are judged. A bad one is an error only where it provably cannot train:
+with upstream's collator and loss, and a text model without a hook on the way to its embeddings. The labels of a
+regression and the ids of a multimodal model are held to no range.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""Checks that the training text has the form in which the model will be prompted."""
+"""Checks that the training text has the form in which the model will be prompted.
+
+It looks for the markers of a published format that are no tokens of this tokenizer, for a conversation inside a turn,
+and for a generation prompt that is not what precedes the answers. That prompt may open or skip the reasoning. A user's
+own separators in plain text draw nothing.
+"""
 
 import re
 from collections import Counter

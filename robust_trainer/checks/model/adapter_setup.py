@@ -1,4 +1,8 @@
-"""Finds mistakes in a PEFT configuration that PEFT accepts."""
+"""Finds mistakes in a PEFT configuration that PEFT accepts.
+
+A target that matches nothing is a warning only if it nearly matches a module. One that other architectures use is a
+note, because one list often serves several models.
+"""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,9 @@
-"""Checks that a resumed checkpoint belongs to this run's data and seed."""
+"""Checks that a resumed checkpoint belongs to this run's data and seed.
+
+It compares the number of rows and a digest of a few that lie evenly over the set, so an edit elsewhere goes unnoticed.
+Of a dataset that is not stored only the length is known, and of a stream nothing. This is for a resume that the script
+asks for: an automatic one compares every row, in `requeue/`.
+"""
 
 import json
 from collections.abc import Iterator

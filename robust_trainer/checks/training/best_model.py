@@ -1,4 +1,8 @@
-"""Checks that `metric_for_best_model` and `greater_is_better` will pick the best checkpoint."""
+"""Checks that `metric_for_best_model` and `greater_is_better` will pick the best checkpoint.
+
+The direction is judged by the metric's name. Where the name gives none, it is wrong if the metric has grown steadily
+worse, as declared, while the evaluation loss fell. The warning does not keep `save_total_limit` from deleting.
+"""
 
 import sys
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,8 @@
-"""Checks that an evaluation measured more than its own speed."""
+"""Checks that an evaluation measured more than its own speed.
+
+`predict` is not judged. It is a note where a script overrides `evaluate` or has `on_evaluate`, since either may add
+metrics afterwards.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

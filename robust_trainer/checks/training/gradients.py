@@ -1,6 +1,9 @@
 """Finds trainable modules that take part in the forward pass and get no gradient, from the first few steps.
 
 Most runs are cleared by their first step. In the others, hooks on the idle modules tell which of them run at all.
+
+A layer and its adapters count as one module, so LoRA's A is not named while B is 0. Under `torch.compile` it cannot be
+seen which modules ran, so there it is only a note.
 """
 
 from collections import Counter

@@ -1,4 +1,9 @@
-"""Checks that the weights move, from a small fixed sample of them that is drawn without a random generator."""
+"""Checks that the weights move, from a small fixed sample of them that is drawn without a random generator.
+
+It also estimates the share of an update that 16-bit weights round away, at the run's highest rate. The estimate uses
+the state of torch's Adam and SGD, and is a lower bound for other optimizers like Adam. Any other may round at random or
+carry the remainder over, and gets none. A parameter group that is held at a rate of 0 beside others does not count.
+"""
 
 import math
 from collections.abc import Iterator

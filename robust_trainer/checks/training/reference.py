@@ -1,4 +1,9 @@
-"""Finds a reference model that is not the policy with which RL or preference training starts."""
+"""Finds a reference model that is not the policy with which RL or preference training starts.
+
+The two are compared on one row, by their KL divergence for each token. The guard changes neither, because the user may
+mean it. A reference from another checkpoint, a named adapter or another quantization gets only a note. Where the models
+cannot be run, the KL of the first step is judged, unless dropout is on.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,9 @@
-"""Reads the run's own log by the rules in `curves/rules.py`: now and then while it trains, and at its end."""
+"""Reads the run's own log by the rules in `curves/rules.py`: now and then while it trains, and at its end.
+
+Each rule reports once. A fault that more steps cannot mend is reported at the first review that finds it. One that may
+pass, such as overfitting, must have been found for a quarter of the planned steps, or still hold at the end. Notes and
+a loss that has risen wait for the end.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,8 @@
-"""Finds groups of GRPO or RLOO whose completions are copies because of how they are sampled."""
+"""Finds groups of GRPO or RLOO whose completions are copies because of how they are sampled.
+
+It asks the policy how likely the copies are, so a policy that is sure of its answers is not blamed. Only the
+completions of the first rank are compared.
+"""
 
 from collections.abc import Iterator
 from statistics import median
