@@ -62,7 +62,7 @@ def is_perfect(metric: str, value: float) -> bool:
 
 def is_measure(key: str) -> bool:
     """Whether this key of an evaluation says something about the model."""
-    return key != "epoch" and not _BOOKKEEPING.fullmatch(key)
+    return key not in ("epoch", "skipped_steps", "guard_warnings", "guard_errors") and not _BOOKKEEPING.fullmatch(key)
 
 
 def evaluation_measures(log: Log) -> list[str]:

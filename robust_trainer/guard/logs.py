@@ -61,6 +61,8 @@ class Logs:
         elif self._may_close_window and "loss" in logs and trainer.control.should_log:
             self._meter.close_window(logs, rewards=is_rl(trainer))
         counts = {SKIPPED_STEPS: self._stepper.skips.total, WARNINGS: history.warnings.total(), ERRORS: history.errors}
+        if "loss" not in logs and not training_loop.is_final_log(logs):  # `evaluate` returns what it has logged
+            counts = {key: count for key, count in counts.items() if count}
         logs.update(counts)
         return call(logs, *args, **kwargs)
 

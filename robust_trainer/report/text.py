@@ -171,7 +171,7 @@ def terminal(diagnosis: Diagnosis) -> str:
 
 
 def _section(title: str, body: list[str]) -> list[str]:
-    return ["", title, *(f"  {line}" for line in body)]
+    return ["", title, *(f"  {line}".rstrip() for line in body)]
 
 
 def _end_of_traceback(found: Finding) -> list[str]:

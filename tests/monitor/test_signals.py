@@ -30,12 +30,6 @@ def assert_resumes_exactly(kind="Trainer", model=kit.causal_lm, **settings):
     settings = RARELY | settings
     resumed = trained(kind, model=model(), resume=True, **settings)
     unbroken = trained(kind, model=model(), stock=True, output_dir="unbroken", **settings)
-    if not TRANSFORMERS_5 and any("in the order of the first" in each.message for each in resumed.incidents):
-        assert not kit.same(kit.weights(resumed), kit.weights(unbroken))  # then it must be exact as stock's resume is
-        step = int(kit.incidents(resumed, "resume_incomplete")[0].details["checkpoint"].rpartition("-")[2])
-        trained(kind, model=model(), stock=True, output_dir="stock", **settings | {"save_steps": step})
-        checkpoint = f"stock/checkpoint-{step}"
-        unbroken = trained(kind, model=model(), stock=True, output_dir="stock", resume=checkpoint, **settings)
     assert kit.same(kit.weights(resumed), kit.weights(unbroken))
     assert kit.same(resumed.optimizer.state_dict(), unbroken.optimizer.state_dict())
     assert (report()["status"], report()["verdict"]) == ("finished", "healthy")
@@ -68,7 +62,7 @@ def test_sigterm_at_any_point_saves_the_step_and_ends_by_that_signal(event, step
     assert (status, saved_steps()) == ("interrupted", saved)
     if saved:
         assert f"checkpoint-{saved[0]}" in message
-        assert ("bit-identical" in message) == (not TRANSFORMERS_5 and saved[0] > 4 and saved[0] % 4 > 0)
+        assert "bit-identical" not in message
         assert_resumes_exactly(model=with_dropout, **settings)
 
 

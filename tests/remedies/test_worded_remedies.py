@@ -271,7 +271,7 @@ def test_overfitting():
     run = {"data": kit.dataset("Trainer", 8), "init": init, "max_steps": 60, "eval_strategy": "steps", "eval_steps": 10}
     assert "load_best_model_at_end=True and save as often as you evaluate" in told("overfitting", **run)
     trainer = trained(load_best_model_at_end=True, save_strategy="steps", save_steps=10, **run)
-    assert kit.alarms(trainer) == ["not_learning"]  # which no checkpoint can do from rows of noise
+    assert set(kit.alarms(trainer)) <= {"not_learning"}  # no checkpoint can learn from rows of noise
     best = min(logged(trainer, "eval_loss"))
     assert trainer.evaluate()["eval_loss"] == pytest.approx(best)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kit
-from kit.faults import On, trained
+from kit.faults import On, poisoned, trained
 from tests.report.folders import alarms
 
 STOPS = {"generation_kwargs": {"forced_eos_token_id": kit.EOS}}
@@ -83,6 +83,11 @@ def test_an_evaluation_that_measures_nothing():
     assert kit.alarms(after) == ["evaluation_empty"] and "label_names" in after.incidents[-1].message
 
 
+def test_the_guards_counters_are_no_measure():
+    trainer = trained(cls=poisoned("Trainer", {1}), model=Wrapper(), remove_unused_columns=False, **evaluating())
+    assert steps(trainer, "evaluation_empty") == [2]
+
+
 def test_a_script_may_add_its_metrics_afterwards():
     class Mine(kit.trainer_class("Trainer")):
         def evaluate(self, *args, **kwargs):
@@ -98,7 +103,9 @@ def test_overfitting_is_the_same_live_and_in_the_report_of_a_stock_run(keeps_bes
     ours = trained(**settings, **evaluating(10))
     stock = trained(stock=True, output_dir="stock", **settings, **evaluating(10))
     assert [code for code, _ in alarms("stock")] == ["overfitting"] * (not keeps_best)
-    assert kit.alarms(ours) == ["overfitting"] * (not keeps_best) + ["not_learning"]  # the rows are noise
+    assert [code for code in kit.alarms(ours) if code != "not_learning"] == ["overfitting"] * (not keeps_best)
+    assert kit.incidents(ours, "scores")[0].details["outcome"] != "learned"  # the rows are noise
+    assert keeps_best or "not_learning" in kit.alarms(ours)  # the best checkpoint is too near its start to tell
     assert [each for each in alarms("out") if each[0] != "not_learning"] == alarms("stock")
     assert kit.same(kit.weights(ours), kit.weights(stock))
 

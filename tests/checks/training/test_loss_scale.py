@@ -9,6 +9,7 @@ import kit
 from kit import architectures
 from kit.faults import logged, trained
 from robust_trainer import Trainer
+from robust_trainer.upstream.versions import TRANSFORMERS_5
 
 
 def token_losses(logits, labels, reduction):
@@ -102,7 +103,9 @@ def test_a_loss_that_divides_by_the_accumulation_steps_is_a_mean_of_means():
 def test_upstreams_own_losses_are_quiet_and_of_the_right_size(kind, settings):
     trainer = trained(kind, gradient_accumulation_steps=2, **settings)
     assert [each for each in verdicts(trainer) if each[0] != "info"] == []
-    assert kind in kit.RL_KINDS or logged(trainer, "loss")[0] == pytest.approx(4.2, rel=0.1)  # a uniform guess
+    # transformers 4 also counts each row's first token, which nothing predicts.
+    uniform_guess = 4.2 if TRANSFORMERS_5 else 4.2 * 8 / 9
+    assert kind in kit.RL_KINDS or logged(trainer, "loss")[0] == pytest.approx(uniform_guess, rel=0.1)
 
 
 def test_a_loss_that_is_divided_twice_is_too_small():
