@@ -147,7 +147,7 @@ class DataPosition:
         earlier = place.windows * size - repeated
         self._loader.set_epoch(place.passes)
         skipped = dataloader.skip_in_next_pass(self._loader, max(earlier - 1, 0))
-        batches = iter(self._loader)
+        batches: Iterator[Any] = iter(self._loader)
         if mark.pass_random and place.windows:
             mark.pass_random.restore()
         _discard(batches, earlier - skipped)

@@ -31,7 +31,7 @@ from ..messages.check_skipped import check_skipped, unguarded
 from ..messages.steps import all_steps_skipped
 from ..monitor import endings, summary
 from ..monitor.run_monitor import RunMonitor
-from ..monitor.signals import Interrupt
+from ..monitor.signals import Interrupt, Signals
 from ..requeue.first_results import FirstStepListener
 from ..step import weight_scans
 from ..step.data_supply import DataSupply, NoSteps
@@ -150,7 +150,7 @@ class Training:
         meter = Meter(trainer.args.logging_nan_inf_filter, trainer.state.log_history)
         rollouts = RolloutCounter(context, meter, seams.enter_context(rewards.collected()))
         self._clock = SaveClock(context, times_asked=lambda: monitor.signals.saves_asked)
-        self.stepper = Stepper(context, meter, rollouts, requests=self._requests)
+        self.stepper = Stepper(context, meter, rollouts, requests=partial(_requests, monitor.signals, self._clock))
         self._logs = Logs(context, monitor, self.stepper, meter)
         self._last_step = LastStep(context, self.stepper.recorder)
         folder = saving.run_dir(trainer, call.trial)
@@ -232,10 +232,6 @@ class Training:
         if self._context.ranks.world == 1 and not has_broken_in_step:
             with suppress(Exception):
                 self.checkpoints.close()
-
-    def _requests(self) -> Flags:
-        """What this rank asks of the others with the step that is being read."""
-        return Flags(has_signal=self.signals.has_come(), wants_save=self._clock.is_due())
 
     def _see_model(self) -> None:
         """Looks at the model as the first step will find it, once no callback can edit it before that step."""
@@ -439,3 +435,8 @@ class Training:
 
 def _sums_nan_safely(context: Context) -> bool:
     return context.config.nan_safe_allreduce and context.ranks.world > 1 and context.allows(engines.NAN_SAFE)
+
+
+def _requests(signals: Signals, clock: SaveClock) -> Flags:
+    """What this rank asks of the others with a step. As a method it would keep the trainer alive in a cycle."""
+    return Flags(has_signal=signals.has_come(), wants_save=clock.is_due())

@@ -37,7 +37,7 @@ def of_values(value: Any, other: Callable[[Any], Any]) -> str:
         if isinstance(each, torch.Tensor):
             return of_tensor(each)
         if isinstance(each, np.ndarray) and each.dtype != object:
-            return [str(each.dtype), each.shape, xxhash.xxh3_64_hexdigest(np.ascontiguousarray(each).view(np.uint8))]
+            return [str(each.dtype), each.shape, xxhash.xxh3_64_hexdigest(_bytes_of(each))]
         if isinstance(each, np.ndarray | np.generic):
             return each.tolist()
         if isinstance(each, Mapping):
@@ -73,11 +73,15 @@ def of_table(dataset: Dataset) -> str:
     if is_selection:
         tables = dataset.with_format("arrow").iter(_CHUNK_ROWS)
     elif order is not None:
-        digest.update(np.ascontiguousarray(order).view(np.uint8))
+        digest.update(_bytes_of(order))
     for table in tables:
         for batch in table.to_batches(_CHUNK_ROWS):
             digest.update(memoryview(batch.serialize()))
     return digest.hexdigest()
+
+
+def _bytes_of(array: Any) -> memoryview:
+    return np.ascontiguousarray(array).view(np.uint8).data
 
 
 def _as_setting(value: Any) -> Any:

@@ -15,24 +15,13 @@ from ..runtime.randomness import undisturbed
 from ..runtime.text import listed
 from ..upstream import user_code
 from ..upstream.kinds import Trainer
+from ..upstream.transformers import training_step
 from . import digests, source, starting_model, training_set, variables
 from .digests import Unknown
 
 WEIGHTS = "the model's starting state"
 _DATA = "the training set"
 _GUARD_SETTINGS = ("mend", "on_non_finite", "on_spike", "max_rollbacks")  # the others change no weight
-_METHODS = (
-    "_compute_loss",
-    "_get_train_sampler",
-    "_prepare_inputs",
-    "compute_loss",
-    "create_optimizer",
-    "create_optimizer_and_scheduler",
-    "create_scheduler",
-    "get_batch_samples",
-    "get_train_dataloader",
-    "training_step",
-)
 _FUNCTIONS = ("compute_loss_func", "data_collator", "rollout_func")
 
 
@@ -85,8 +74,8 @@ def _other_parts(context: Context) -> Iterator[tuple[str, str]]:
     yield "the collator", digests.of_settings(_plain_attributes(trainer.data_collator))
     for label, function in _own_functions(trainer).items():
         for path, value in variables.read_by(function, label).items():
-            if digest := _digest_of_variable(value):
-                yield f"the variable {path}", digest
+            if of_value := _digest_of_variable(value):
+                yield f"the variable {path}", of_value
 
 
 def _arguments(context: Context) -> dict[str, Any]:
@@ -117,7 +106,9 @@ def _plain_attributes(owner: Any) -> list[Any]:
 
 def _own_functions(trainer: Trainer) -> dict[str, Any]:
     """The code that decides the updates. `variables` passes over what is a library's."""
-    functions = {name: getattr(trainer, name) for name in _METHODS if user_code.overrides(trainer, name)}
+    functions = {
+        name: getattr(trainer, name) for name in training_step.DECIDING_METHODS if user_code.overrides(trainer, name)
+    }
     functions |= {name: getattr(trainer, name, None) for name in _FUNCTIONS}
     for name, owner in (("reward_funcs", trainer), ("lr_lambdas", trainer.lr_scheduler)):
         functions |= {f"{name}[{place}]": each for place, each in enumerate(getattr(owner, name, ()))}

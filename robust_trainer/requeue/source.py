@@ -11,6 +11,7 @@ from types import ModuleType
 
 import xxhash
 
+from ..upstream.torch.distributed import GENERATED_MODULES
 from .digests import Unknown
 
 # Arguments that name a launch or say where it reports. None of them reaches the weights.
@@ -70,7 +71,7 @@ def is_own_module(module: object) -> bool:
     if not file or module is sys.modules.get("__main__"):
         return bool(file)
     is_installed = file.startswith(_library_folders()) or "site-packages" in file or "dist-packages" in file
-    is_generated = os.path.basename(file) == "_remote_module_non_scriptable.py"  # torch writes it when it is imported
+    is_generated = os.path.basename(file).startswith(GENERATED_MODULES)
     return file.endswith(".py") and not is_installed and not is_generated
 
 

@@ -14,7 +14,7 @@ from . import digests
 from .digests import Unknown
 
 _RANDOM_HALF_OF_LORA = ("lora_A", "lora_embedding_B")  # the other half starts at 0, so these change no output
-_ABOUT_THE_FILES = ("_name_or_path", "base_model_name_or_path", "transformers_version", "peft_version")
+_ABOUT_THE_FILES = ("name_or_path", "transformers_version", "peft_version")  # the endings of a config's keys
 
 
 def models(trainer: Trainer) -> list[nn.Module]:
@@ -42,7 +42,7 @@ def settings_digest(model: nn.Module) -> str:
         settings.append(config.to_dict())
     return digests.of_settings(
         [
-            [{key: value for key, value in each.items() if key not in _ABOUT_THE_FILES} for each in settings],
+            [{key: value for key, value in each.items() if not key.endswith(_ABOUT_THE_FILES)} for each in settings],
             [weight.requires_grad for weight in model.parameters()],
             [(type(module).__name__, _numbers_of(module)) for module in model.modules()],
         ]

@@ -31,7 +31,7 @@ class StoredRows(NamedTuple):
         numbers = self.numbers()
         for start in range(0, len(numbers), size):
             with step_aside_on_error("the collator does not take the rows"), batch_maker(trainer, self.dataset) as make:
-                torch.random.default_generator.manual_seed(start)
+                torch.default_generator.manual_seed(start)
                 batch = make(numbers[start : start + size])
             yield batch
 
@@ -40,7 +40,7 @@ def stored_rows(trainer: Trainer) -> StoredRows | None:
     """The first evaluation set, or else the training set; `None` if only training can make batches of them."""
     if user_code.is_users(trainer.data_collator) or collation.has_own_loader(trainer):
         return None
-    evaluation = trainer.eval_dataset
+    evaluation: Any = trainer.eval_dataset
     if isinstance(evaluation, Mapping):
         evaluation = next(iter(evaluation.values()), None)
     is_same_loader = not user_code.overrides(trainer, "get_eval_dataloader")

@@ -90,5 +90,6 @@ PRIVATE_NAMES = (
     _in("torch/distributed/distributed_c10d.py", "_get_default_store"),
     _in("torch/distributed/fsdp/_common_utils.py", "_fsdp_flattened _fsdp_wrapped_module"),
     _in("torch/distributed/fsdp/fully_sharded_data_parallel.py", "_flat_param"),
+    _in("torch/distributed/nn/jit/instantiator.py", "_remote_module_"),
     _in(TORCH_EXTENSION, "_get_sequence_number_for_group"),
 )

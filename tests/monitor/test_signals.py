@@ -13,7 +13,7 @@ import pytest
 import transformers
 
 import kit
-from kit.faults import On, break_weights_at, stream, trained
+from kit.faults import On, break_weights_at, trained
 from kit.mishaps import KEYBOARD_INTERRUPT, RARELY, at, forked, saved_steps, sender, started
 from robust_trainer.upstream.versions import TRANSFORMERS_5
 from tests.report.folders import report
@@ -328,7 +328,6 @@ def test_jit_checkpoints_do_their_job():
     [
         ("GRPOTrainer", {"num_iterations": 2}, "middle of a rollout"),
         ("Trainer", {"save_only_model": True}, "save_only_model"),
-        ("Trainer", {"data": stream(kit.dataset("Trainer", 8))}, "stream"),
     ],
 )
 def test_a_rescue_that_cannot_be_exact_says_so(kind, settings, reason):

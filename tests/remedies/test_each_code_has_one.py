@@ -125,6 +125,7 @@ APPLIED = {
         ]
     },
     "preflight/test_round_trip.py": {"saved_model_differs": ["test_the_remedies_work"]},
+    "requeue/test_automatic.py": {"resumed": ["test_it_can_be_turned_off"]},
     "step/test_nan_source.py": {"step_skipped": ["test_the_report_lists_the_rows_ready_to_paste"]},
 }
 

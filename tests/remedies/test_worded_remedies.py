@@ -302,15 +302,13 @@ def test_a_rate_that_a_resume_ignores():
 
 
 def test_a_stream_that_a_resume_loses_its_place_in():
-    def run(repeats, **settings):
-        data = stream(kit.dataset("Trainer", 8))
-        return {"data": data.repeat(None) if repeats else data, "max_steps": 6, "save_strategy": "steps"} | settings
+    def run(**settings):
+        return {"data": stream(kit.dataset("Trainer", 8)), "max_steps": 6, "save_strategy": "steps"} | settings
 
-    trained(callbacks=[stop_at(3)], **run(False, save_steps=3))
-    assert "dataset.repeat(None)" in told("resume_incomplete", resume=True, **run(False))
-    trained(callbacks=[stop_at(3)], **run(True, save_steps=3, output_dir="new"))
-    resumed = cured(resume=True, **run(True, output_dir="new"))
-    assert kit.same(kit.weights(resumed), kit.weights(trained(stock=True, **run(True, output_dir="stock"))))
+    trained(callbacks=[stop_at(3)], **run(save_steps=3))
+    assert "mend=True" in told("resume_incomplete", resume="out/checkpoint-3", guard={"mend": False}, **run())
+    resumed = cured(resume="out/checkpoint-3", **run())
+    assert kit.same(kit.weights(resumed), kit.weights(trained(stock=True, **run(output_dir="stock"))))
 
 
 @pytest.mark.stackless

@@ -62,7 +62,8 @@ def test_grpos_loss_types(loss_type):
     ids=["smoothing", "dft", "recomputed", "lora"],
 )
 def test_the_variants_of_sft(settings):
-    unsplit = trained("SFTTrainer", gradient_accumulation_steps=2, **settings)  # transformers 4 misscales smoothing
+    # transformers 4 misscales smoothing, which is not mended in a model that has the small device's hook.
+    unsplit = trained("SFTTrainer", gradient_accumulation_steps=2, guard={"mend": False}, **settings)
     assert_split_to_the_same("SFTTrainer", 24, also=kit.alarms(unsplit), gradient_accumulation_steps=2, **settings)
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+GENERATED_MODULES = "_remote_module_"  # how the files begin that it writes to a temporary folder, and imports
+
 
 def collectives_begun() -> int | None:
     """How many collective calls this rank has entered. The rank that the others wait for has the fewest."""

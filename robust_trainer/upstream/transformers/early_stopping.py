@@ -1,6 +1,7 @@
 """The patience of `EarlyStoppingCallback`. Each checkpoint holds it, but by default no resume reads it."""
 
 from collections.abc import Iterator
+from typing import Any
 from contextlib import contextmanager
 
 from transformers import EarlyStoppingCallback
@@ -41,7 +42,7 @@ def unaffected(trainer: Trainer, is_wanted: bool) -> Iterator[None]:
 
 
 def _saved_counts(trainer: Trainer) -> Iterator[tuple[EarlyStoppingCallback, int]]:
-    stored = dict(trainer.state.stateful_callbacks or {})  # type: ignore[arg-type]
+    stored: dict[str, Any] = dict(trainer.state.stateful_callbacks or {})  # type: ignore[arg-type]
     for cls in {type(each) for each in callbacks(trainer)}:
         alike = [each for each in callbacks(trainer) if type(each) is cls]
         states = stored.get(cls.__name__, [])

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -45,8 +45,7 @@ def load(live: Any, folder: Path, kept_base: Path | None) -> nn.Module:
     _match_dtypes(loaded, live)
     if kept_base:
         loaded.load_state_dict(load_file(kept_base), strict=False)
-    loaded.eval()
-    return loaded
+    return cast(nn.Module, loaded.eval())
 
 
 def stored_state(folder: Path) -> dict[str, torch.Tensor]:

@@ -19,6 +19,19 @@ from ..torch.compiler import uncompiled
 from .seams import Seam, Seams
 
 _TRAINER_MODULE: Any = transformers.trainer  # what it has depends on the release
+# The methods through which a subclass decides what an update is.
+DECIDING_METHODS = (
+    "_compute_loss",
+    "_get_train_sampler",
+    "_prepare_inputs",
+    "compute_loss",
+    "create_optimizer",
+    "create_optimizer_and_scheduler",
+    "create_scheduler",
+    "get_batch_samples",
+    "get_train_dataloader",
+    "training_step",
+)
 
 
 @contextmanager
