@@ -1,119 +1,208 @@
-"""How much of its work a job keeps through pre-emptions, long batches, NaN steps and an exception.
+"""How much of the wall time goes into steps that a job keeps, when one command restarts it whenever it dies.
 
-    python -m benchmarks.survival [--peer]
+    python -m benchmarks.survival [--peer] [--seed N]
 
-One job runs through a fixed schedule of mishaps, and is started again from its checkpoints whenever it dies. Computed
-steps are counted by the rows that enter a forward pass. Kept steps are counted by a buffer of the model, which goes
-wherever the weights go.
+From outside come SIGKILL and SIGTERM, at random times. From the data come batches that do not fit, NaN steps and an
+exception. The job is `dying_job.py`, in a process that is forked with the libraries already imported. Its clock is
+scaled: a step is padded to about 30 ms, and `save_seconds` is 1.5. Adam's own count says how many updates it has kept.
 """
 
 import argparse
 import contextlib
-import io
 import math
+import os
+import random
+import signal
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from datasets import Dataset
 from safetensors.torch import load_file
-from torch.utils.data import SequentialSampler
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import trainer_jit_checkpoint
 
 import kit
-from kit import peer
-from kit.faults import On
-from kit.mishaps import forked, saved_steps, sender, small_device
+from kit.mishaps import saved_steps, started
+from robust_trainer import cli
+from robust_trainer.launch import interpreter
 
-STEPS, SAVE_STEPS, ROWS, MOST_STARTS = 2000, 200, 4, 30
-PRE_EMPTIONS, LONG_BATCHES, NAN_STEPS, EXCEPTIONS = (170, 650, 1090, 1730), (310, 930, 1550), (1270, 1271, 1880), (540,)
-FITS = 100  # tokens; an ordinary batch has 36 and a long one 144
-STEP_SECONDS = 4  # a pre-empted step takes as long as a real one, because `enable_jit_checkpoint` waits for 3 s
+JOB = str(Path(__file__).with_name("dying_job.py"))
+STEPS = 1000
+ROWS = 4  # in a step
+PADDING_SECONDS = 0.02
+SAVE_SECONDS = 1.5
+GRACE_SECONDS = 5
+JIT_WAIT_SECONDS = 3 * SAVE_SECONDS / 600  # upstream's, on the scaled clock
+SIGNALS = [signal.SIGKILL, signal.SIGTERM] * 4
+MOST_STARTS = 40
+LONG, NAN, BAD = range(60, 63)  # a row's first token says what is wrong with it
+FAULTY_ROWS = {LONG: 3, NAN: 3, BAD: 1}
 SUBJECTS = {
-    "Stock": {"stock": True},
-    "Stock with `enable_jit_checkpoint`": {"stock": True, "enable_jit_checkpoint": True},
-    "Peer": {"stock": True},
-    "robust_trainer": {},
+    "Stock": [],
+    "Stock with the resume edit": ["--resume"],
+    "The same with `enable_jit_checkpoint`": ["--resume", "--jit"],
+    "The peer, with the resume edit": ["--resume", "--peer"],
+    "robust_trainer": None,
 }
 
 
-def rows():
-    ids = kit.dataset("Trainer", STEPS * ROWS).to_dict()["input_ids"]
-    ids = [row * 4 if number // ROWS + 1 in LONG_BATCHES else row for number, row in enumerate(ids)]
-    return Dataset.from_dict({"input_ids": ids, "labels": ids})
+class Update(NamedTuple):
+    number: int
+    time: float
 
 
-def job(subject, data, nan_steps):
-    """A pre-emption, a lack of memory or an exception strikes in one process only, or stock could never get past it."""
-    model, past, before = kit.causal_lm(), {path.name for path in Path("struck").iterdir()}, []
-    model.register_buffer("kept", torch.zeros(()))
-    saving = {"max_steps": STEPS, "save_strategy": "steps", "save_steps": SAVE_STEPS, "logging_steps": 10}
-    trainer = kit.make(model=model, data=data, learning_rate=1e-3, **saving, **SUBJECTS[subject])
-    trainer._get_train_sampler = lambda *_: SequentialSampler(data)
-
-    def strikes(steps):
-        step = trainer.state.global_step + 1
-        if is_due := step in steps and str(step) not in past:
-            Path("struck", str(step)).touch()
-        return is_due
-
-    def count_rows(_, args):
-        with open("computed", "ab") as file:
-            file.write(b"." * len(args[0]))
-
-    def in_forward(_, __, output):
-        if strikes(EXCEPTIONS):
-            raise RuntimeError("a device-side error")
-        if strikes(PRE_EMPTIONS):
-            sender()()
-            time.sleep(STEP_SECONDS)
-        return output * math.nan if trainer.state.global_step + 1 in nan_steps else output
-
-    def note_weights(**_):
-        before[:] = [model.lm_head.weight.detach().clone()]
-
-    def count_update(**_):
-        model.kept += not torch.equal(before[0], model.lm_head.weight)
-
-    model.get_input_embeddings().register_forward_pre_hook(count_rows)
-    model.model.layers[0].mlp.register_forward_hook(in_forward)
-    small_device(model, FITS, when=lambda: strikes(LONG_BATCHES))
-    trainer.add_callback(On(step_begin=note_weights, step_end=count_update))
-    if subject == "Peer":
-        trainer.add_callback(peer.callback())
-    with contextlib.redirect_stdout(io.StringIO()):
-        trainer.train(resume_from_checkpoint=bool(saved_steps()))
+@dataclass
+class Outcome:
+    seconds: float
+    attempts: list[list[Update]]
+    killed: list[int]  # the attempts that SIGKILL has ended
+    kept: int
+    weights: dict
 
 
-def outcome(subject, data, nan_steps):
-    """A run whose weights are ruined keeps the steps of its newest sound checkpoint."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        Path("struck").mkdir()
-        starts = 0
-        while STEPS not in saved_steps() and starts < MOST_STARTS:
-            starts += 1
-            forked(lambda: job(subject, data, nan_steps), time_out=600)
-        computed = Path("computed").stat().st_size / ROWS
-        saved = {step: load_file(f"out/checkpoint-{step}/model.safetensors") for step in saved_steps()}
-    sound = [step for step, weights in saved.items() if all(each.isfinite().all() for each in weights.values())]
-    kept = int(saved[sound[-1]]["kept"]) if sound else 0
-    end = "sound" if STEPS in sound else "NaN" if STEPS in saved else "never reached"
-    return starts, f"{computed:,.0f}", f"{kept:,}", f"{computed / max(kept, 1):.3f}", f"{kept / computed:.1%}", end
+def write_inputs(seed):
+    rng = random.Random(seed)
+    rows = [[*rng.choices(range(4, LONG), k=8), kit.EOS] for _ in range(STEPS * ROWS)]
+    marks = [mark for mark, count in FAULTY_ROWS.items() for _ in range(count)]
+    for number, (row, mark) in enumerate(zip(rng.sample(rows, len(marks)), marks, strict=True)):
+        row[:2] = mark, 4 + number
+    Dataset.from_dict({"input_ids": rows, "labels": rows}).save_to_disk("data")
+    kit.causal_lm().save_pretrained("model")
+
+
+def machine(faults):
+    """Makes the marked rows fail. One that has crashed the job is let through, or no restart could get past it."""
+    passed = set(Path("crashed_at").read_text().split())
+
+    def after_module(module, args, output):
+        if not isinstance(module, torch.nn.Embedding) or not module.training:
+            return None
+        for mark, number in args[0][:, :2].tolist():
+            if mark not in faults or str(number) in passed:
+                continue
+            if mark == NAN:
+                return output * math.nan
+            Path("struck").write_text(f"{number} ")
+            if mark == BAD:
+                raise RuntimeError("a device-side error")
+            if len(args[0]) == ROWS:  # it fits in a smaller batch
+                raise torch.OutOfMemoryError("CUDA out of memory. This is a stand-in.")
+        return None
+
+    def after_update(optimizer, *_):
+        time.sleep(PADDING_SECONDS)
+        with open("updates", "a") as file:
+            print(int(next(iter(optimizer.state.values()))["step"]), time.time(), file=file)
+
+    register_module_forward_hook(after_module)
+    register_optimizer_step_post_hook(after_update)
+    trainer_jit_checkpoint.CheckpointManager.__init__.__defaults__ = (JIT_WAIT_SECONDS,)
+
+
+def command(options, faults):
+    log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    machine(faults)
+    if options is None:
+        os.environ["ROBUST_TRAINER_SAVE_SECONDS"] = str(SAVE_SECONDS)
+        cli.main(["run", JOB])
+    else:
+        interpreter.execute(JOB, options, module=False)
+
+
+def attempt(options, faults, blow):
+    """Starts the job once, and strikes it if it lives that long. Returns its exit code and its updates."""
+    Path("updates").write_text("")
+    process = started(lambda: command(options, faults))
+    process.join(blow and max(blow[0] - time.monotonic(), 0))
+    if process.is_alive():
+        os.kill(process.pid, blow[1])
+        process.join(GRACE_SECONDS)
+        process.kill()
+        process.join()
+    if process.exitcode == 1:
+        with open("crashed_at", "a") as file:
+            file.write(Path("struck").read_text())
+    lines = map(str.split, Path("updates").read_text().splitlines())
+    return process.exitcode, [Update(int(number), float(at)) for number, at in lines]
+
+
+def outcome(options, faults, blows=()):
+    """`blows` are signals, each with its time from the first start. Ruined weights keep their last sound checkpoint."""
+    attempts = []
+    killed = []
+    with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.chdir(folder):
+        Path("crashed_at").touch()
+        Path("struck").touch()
+        began = time.monotonic()
+        while not Path(f"out/checkpoint-{STEPS}/trainer_state.json").exists() and len(attempts) < MOST_STARTS:
+            coming = [(began + at, number) for at, number in blows if began + at > time.monotonic()]
+            code, updates = attempt(options, faults, min(coming, default=None))
+            if code == -signal.SIGKILL:
+                killed.append(len(attempts))
+            attempts.append(updates)
+        seconds = time.monotonic() - began
+        for step in reversed(saved_steps()):
+            weights = load_file(f"out/checkpoint-{step}/model.safetensors")
+            if all(each.isfinite().all() for each in weights.values()):
+                state = torch.load(f"out/checkpoint-{step}/optimizer.pt")["state"]
+                return Outcome(seconds, attempts, killed, int(state[0]["step"]), weights)
+    return Outcome(seconds, attempts, killed, 0, {})
+
+
+def worst_kill(run, step_seconds):
+    """The most work that one SIGKILL has cost: from the first update that had to be made again to the last."""
+    costs = [0.0]
+    for number in run.killed:
+        again = next((updates[0].number for updates in run.attempts[number + 1 :] if updates), math.inf)
+        if lost := [update for update in run.attempts[number] if update.number >= again]:
+            costs.append(lost[-1].time - lost[0].time + step_seconds)
+    return max(costs)
+
+
+def table(subjects, seed):
+    calm = outcome([], faults=())
+    step_seconds = (calm.attempts[0][-1].time - calm.attempts[0][0].time) / (STEPS - 1)
+    rng = random.Random(seed)
+    blows = [(rng.uniform(0, calm.seconds), number) for number in SIGNALS]
+    print(f"Without a fault, stock takes {calm.seconds:.1f} s, and {1000 * step_seconds:.1f} ms for a step.\n")
+    print("| Faults | Subject | Starts | Wall time | Steps kept | Share of the time | Worst kill | Last weights |")
+    print("|---|---|---|---|---|---|---|---|")
+    for title, faults in (("Signals", ()), ("All", tuple(FAULTY_ROWS))):
+        for subject in subjects:
+            options = SUBJECTS[subject]
+            run = outcome(options, faults, blows)
+            unbroken = outcome(None, (LONG, NAN)) if faults and options is None else calm
+            if kit.same(run.weights, unbroken.weights):
+                end = "The unbroken run's"
+            elif run.kept >= STEPS - FAULTY_ROWS[NAN]:
+                end = "Sound"
+            else:
+                end = "Ruined or unfinished"
+            share = run.kept * step_seconds / run.seconds
+            cells = len(run.attempts), f"{run.seconds:.1f} s", f"{run.kept:,}", f"{share:.0%}"
+            print("", title, subject, *cells, f"{worst_kill(run, step_seconds):.2f} s", end, "", sep=" | ", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peer", action="store_true", help="also run arc-training, which must be installed")
-    subjects = [name for name in SUBJECTS if name != "Peer" or parser.parse_args().peer]
-    data = rows()
-    print(
-        "| Schedule | Subject | Starts | Steps computed | Kept | Computed for each kept | Share kept | Last weights |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
-    for schedule, nan_steps in (("Whole", NAN_STEPS), ("Without the NaN steps", ())):
-        for subject in subjects:
-            print("|", " | ".join(map(str, (schedule, subject, *outcome(subject, data, nan_steps)))), "|", flush=True)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    torch.set_num_threads(1)  # a fork would hang in a pool of threads
+    kit.make().train()  # so that what the trainers import late is imported before the forks
+    subjects = [name for name, options in SUBJECTS.items() if args.peer or "--peer" not in (options or ())]
+    write_inputs(args.seed)
+    table(subjects, args.seed)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as top, contextlib.chdir(top):
+        main()
