@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from .config import GuardConfig
 from .incidents import Incident, TrainingFault
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Check",
     "GRPOTrainer",

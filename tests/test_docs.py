@@ -1,48 +1,31 @@
+"""The manual is in step with the code. `test_manual_scripts.py` runs its scripts."""
+
 import dataclasses
+import inspect
 import re
 import tomllib
 from pathlib import Path
 
 import pytest
 
-import kit
 import robust_trainer
-from robust_trainer import GuardConfig, Incident
+from kit import manual
+from robust_trainer import Check, GuardConfig
 from robust_trainer.checkpoints.state_file import SavedState
-from robust_trainer.incidents import DEFAULT_SEVERITY, finding
 from robust_trainer.monitor.status import Status
+from tests.report.folders import history, report, write_log
 
+pytestmark = pytest.mark.stackless
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {
-    f"{page.name}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-}
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
-@pytest.mark.parametrize("code", EXAMPLES.values(), ids=EXAMPLES)
-def test_the_examples_run(code):
-    exec(code, {"model": kit.causal_lm(), "dataset": kit.dataset("Trainer")})
-
-
-def test_the_incidents_page_is_in_step_with_the_code():
-    entry = r"^### `(\w+)`\n\n\*\*(Info|Warning|Error)\.\*\* (?:.+\n)+\nWhat to do: \w"
-    entries = re.findall(entry, page("incidents.md"), re.MULTILINE)
-    assert sorted((code, severity.lower()) for code, severity in entries) == sorted(DEFAULT_SEVERITY.items())
-    source = "".join(file.read_text() for file in (ROOT / "robust_trainer").rglob("*.py") if file.stem != "incidents")
-    assert [code for code in DEFAULT_SEVERITY if f'"{code}"' not in source] == []
-
-
-def test_each_message_leads_to_its_entry():
-    for code in DEFAULT_SEVERITY:
-        file, anchor = str(finding(code, "it happened.")).split()[-1].split("#")
-        assert anchor == code and f"\n### `{anchor}`\n" in (ROOT / file).read_text()
-    assert str(Incident("a_users_code", "warning", 1, "it happened.")).endswith("it happened.")
+def test_the_incidents_page_is_made_from_the_explanations():
+    assert page("incidents.md") == manual.page(), "run `make docs`"
 
 
 def test_the_version_is_the_same_everywhere():
@@ -50,15 +33,18 @@ def test_the_version_is_the_same_everywhere():
     assert robust_trainer.__version__ == version == re.search(r"\n## (\d.+)", (ROOT / "CHANGELOG.md").read_text())[1]
 
 
-def test_the_configuration_page_is_in_step_with_the_code():
+def test_the_configuration_page_has_every_setting_and_every_hook():
     rows = re.findall(r"^\| `(\w+)` \| `(.+?)` \|", page("configuration.md"), re.MULTILINE)
     assert {name: eval(default) for name, default in rows} == dataclasses.asdict(GuardConfig())
+    hooks = {name: each for name, each in vars(Check).items() if name.startswith(("on_", "before_"))}
+    calls = [f"{name}({', '.join(list(inspect.signature(each).parameters)[1:])})" for name, each in hooks.items()]
+    assert re.findall(r"^\| `(\w+\(.*\))` \|", page("configuration.md"), re.MULTILINE) == calls
 
 
-def test_every_field_of_the_state_file_is_documented():
-    assert [
-        each.name for each in dataclasses.fields(SavedState) if f"`{each.name}`" not in page("checkpoints.md")
-    ] == []
+def test_every_field_of_the_formats_is_documented():
+    names = [each.name for record in (SavedState, Status) for each in dataclasses.fields(record)]
+    names += report(write_log(history()))
+    assert [name for name in names if f"`{name}`" not in page("files.md")] == []
 
 
 @pytest.mark.parametrize("source", PAGES, ids=lambda path: path.name)
@@ -69,12 +55,16 @@ def test_links_lead_somewhere(source):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
+def test_the_contributors_page_and_the_source_name_only_files_that_exist():
+    files = [str(file) for folder in ("robust_trainer", "tests") for file in (ROOT / folder).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", page("contributing.md"))
+    assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+    pages = {name for file in files for name in re.findall(r"docs/[\w-]+\.md", Path(file).read_text())}
+    assert [name for name in pages if not (ROOT / name).exists()] == []
+
+
 @pytest.mark.parametrize("name", ["sft.py", "grpo.py"])
 def test_the_example_scripts_differ_from_stock_in_one_import(name):
     lines = (ROOT / "examples" / name).read_text().splitlines()
     (line,) = (line for line in lines if "robust_trainer" in line)
     exec(line.replace("robust_trainer", "trl"), {})
-
-
-def test_every_field_of_the_status_file_is_documented():
-    assert [each.name for each in dataclasses.fields(Status) if f"`{each.name}`" not in page("survival.md")] == []

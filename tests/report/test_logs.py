@@ -136,7 +136,7 @@ def test_truncation_names_the_limit():
     assert "max_completion_length=256" in report(write_log(rl_history(**CUT)))["findings"][0]["message"]
 
 
-@pytest.mark.skipif(not RUNS.is_dir(), reason="no public logs: set ROBUST_TRAINER_TEST_DATA, see docs/architecture.md")
+@pytest.mark.skipif(not RUNS.is_dir(), reason="no public logs: set ROBUST_TRAINER_TEST_DATA, see docs/contributing.md")
 def test_public_logs():
     with (RUNS / "SOURCES.tsv").open(encoding="utf-8") as file:
         for source in csv.DictReader(file, delimiter="\t"):

@@ -47,7 +47,7 @@ def test_the_rows_that_are_listed_are_counted_for_what_they_are():
     prompts = ["w5 " * 9] + ["w5 w6"] * 11
     data = kit.Dataset.from_dict({"prompt": prompts, "completion": [" w7" * 8] * 8 + [" w7"] * 4})
     (found,) = [each for each in kit.make("SFTTrainer", data=data, max_length=8).check() if each.is_a("data_truncated")]
-    assert "1 of 12 rows" in found.message and "the 8 that were cut in part or in whole: rows 0, 1," in found.message
+    assert "1 of 12 rows" in found.message and "8 rows were cut in part or in whole. In the" in found.message
 
 
 def test_a_signal_is_followed_by_one_summary(capfd, monkeypatch):
