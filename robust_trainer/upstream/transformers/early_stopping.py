@@ -1,8 +1,8 @@
 """The patience of `EarlyStoppingCallback`. Each checkpoint holds it, but by default no resume reads it."""
 
 from collections.abc import Iterator
-from typing import Any
 from contextlib import contextmanager
+from typing import Any
 
 from transformers import EarlyStoppingCallback
 
