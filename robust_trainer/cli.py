@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from . import explain
 from .report import command as report
 
 
@@ -32,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = {name: getattr(args, name) for name in ("module", "check", "rehearse", "checks")}
         return script.run(args.target, script_arguments, **options)
     if args.command == "explain":
+        from . import explain
+
         return explain.run(args.code)
     if args.command == "doctor":
         from .hardware import doctor
