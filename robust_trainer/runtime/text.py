@@ -10,7 +10,7 @@ _LONGEST_TRACEBACK = 20_000
 
 def exception_line(error: BaseException) -> str:
     """The type and the text of an exception, on one line."""
-    return shorten(printable(f"{type(error).__name__}: {error}"), _LONGEST_LINE)
+    return shorten(printable(f"{type(error).__name__}: {error}".removesuffix(": ")), _LONGEST_LINE)
 
 
 def listed(names: list[str]) -> str:

@@ -68,7 +68,7 @@ class LanguageScorer(Scorer):
             result = trivial
         if result == "better" and (gain := _gain_from_prompt(forward, rows, after)):
             figures += f", and it is {fmean(after) + gain.mean:.3g} after another row's prompt"
-            if gain.high < _NO_GAIN * (fmean(after) + gain.mean):
+            if _has_learnt_only_format(gain, start=start, end=fmean(after)):
                 result = "format"
             elif gain.low <= 0:
                 result = "unclear"
@@ -113,7 +113,21 @@ def _against_start(gain: Estimate, start: float) -> Result:
         return "worse"
     if gain.high < _UNMOVED * start:
         return "unmoved"
+    if gain.high < _LEARNED * start:
+        return "slight"
     return "unclear"
+
+
+def _has_learnt_only_format(gain: Estimate, *, start: float, end: float) -> bool:
+    """Whether an answer's own prompt gives it no `gain`.
+
+    Short answers make that gain noisy. While they are out of the model's reach, it is enough that none shows, and that
+    the prompt can explain only a small part of the loss's fall.
+    """
+    negligible = _NO_GAIN * (end + gain.mean)
+    if gain.high < negligible:
+        return True
+    return end > _OUT_OF_REACH and gain.mean < negligible and gain.high < _SLIGHT * (start - end)
 
 
 def _triviality(found: list[Exchange]) -> Result | None:

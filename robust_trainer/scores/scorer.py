@@ -14,7 +14,7 @@ Result = Literal[
     "better",
     "unclear",
     "unmoved",  # from its start
-    "slight",  # a small gain, which leaves the answers out of reach
+    "slight",  # a gain that is surely small, or that leaves the answers out of reach
     "worse",
     "baseline",  # no better than a constant guess or a coin
     "one class",
