@@ -159,7 +159,11 @@ class _Search:
             if own.get_vocab().items() <= tokenizer.get_vocab().items():
                 return None
             control = _loss(self._forward, [self._encoded_anew(row, own) for row in self._excerpts])
-            return self._found("tokenizer", control) if self._is_low(control) else None
+            if self._is_low(control):
+                return self._found("tokenizer", control)
+            # A short answer may surprise the model through any tokenizer.
+            is_only_own_read = self._reads_plain_text(own) and not self._reads_plain_text(tokenizer)
+            return self._found("tokenizer") if is_only_own_read else None
         if tokenizer.name_or_path == pretrained.origin(self._model) or self._reads_plain_text(tokenizer):
             return None
         return self._found("tokenizer") if self._is_trained() else None

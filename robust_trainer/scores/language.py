@@ -68,7 +68,7 @@ class LanguageScorer(Scorer):
             result = trivial
         if result == "better" and (gain := _gain_from_prompt(forward, rows, after)):
             figures += f", and it is {fmean(after) + gain.mean:.3g} after another row's prompt"
-            if _has_learnt_only_format(gain, start=start, end=fmean(after)):
+            if _is_no_gain(gain, fmean(after)):
                 result = "format"
             elif gain.low <= 0:
                 result = "unclear"
@@ -118,16 +118,16 @@ def _against_start(gain: Estimate, start: float) -> Result:
     return "unclear"
 
 
-def _has_learnt_only_format(gain: Estimate, *, start: float, end: float) -> bool:
-    """Whether an answer's own prompt gives it no `gain`.
+def _is_no_gain(gain: Estimate, own_loss: float) -> bool:
+    """Whether an answer's own prompt does not help it.
 
-    Short answers make that gain noisy. While they are out of the model's reach, it is enough that none shows, and that
-    the prompt can explain only a small part of the loss's fall.
+    Short answers make the gain too noisy to prove it negligible. It is then enough that none shows, and that chance
+    could hide only a slight one.
     """
-    negligible = _NO_GAIN * (end + gain.mean)
-    if gain.high < negligible:
+    other_loss = own_loss + gain.mean
+    if gain.high < _NO_GAIN * other_loss:
         return True
-    return end > _OUT_OF_REACH and gain.mean < negligible and gain.high < _SLIGHT * (start - end)
+    return gain.low <= 0 and gain.mean < _NO_GAIN * other_loss and gain.high < _SLIGHT * other_loss
 
 
 def _triviality(found: list[Exchange]) -> Result | None:

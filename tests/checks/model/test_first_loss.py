@@ -208,6 +208,19 @@ def test_a_chat_without_masks_is_split_where_the_template_opens_the_reply():
 
 @pytest.mark.network
 @pytest.mark.stackless
+def test_another_tokenizer_is_named_although_no_tokenizer_makes_the_short_answers_likely():
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    answers = ["walrus", "quasar", "ledger", "tulip"] * 2
+    data = Dataset.from_list([{"prompt": f"Row {n} is", "completion": f" {word}"} for n, word in enumerate(answers)])
+    for source, expected in ((name, []), (real.SMOLLM, ["tokenizer_mismatch"])):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        tokenizer.pad_token = tokenizer.eos_token
+        assert found(sft(model, data, tokenizer).check()) == expected
+
+
+@pytest.mark.network
+@pytest.mark.stackless
 def test_a_real_encoder_decoder_model():
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small")
     pairs = sorted(real.questions_and_answers()[:200], key=lambda pair: len(pair[0]))[:24]

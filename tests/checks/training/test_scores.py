@@ -10,8 +10,8 @@ from datasets import Dataset
 import kit
 from kit import heads, pretrained
 from kit.faults import trained
-from robust_trainer.scores import prose
-from robust_trainer.scores.paired import estimate
+from robust_trainer.scores import language, prose
+from robust_trainer.scores.paired import Estimate, estimate
 
 QUICK = {"per_device_train_batch_size": 16, "logging_steps": 10, "max_steps": 40}
 
@@ -228,3 +228,19 @@ def test_chance_seldom_looks_like_a_gain(rows):
     rng = random.Random(rows)
     samples = ([rng.gauss(0, 1) for _ in range(rows)] for _ in range(2000))
     assert 1 <= sum(estimate(sample).low > 0 for sample in samples) <= 20
+
+
+@pytest.mark.stackless
+@pytest.mark.parametrize(
+    ("low", "high", "result"), [(0.1, 0.3, "slight"), (-0.5, 0.9, "unclear"), (0.5, 0.9, "better")]
+)
+def test_a_gain_that_is_surely_small_is_told_from_one_that_is_unknown(low, high, result):
+    assert language._against_start(Estimate(mean=(low + high) / 2, low=low, high=high), start=8.0) == result
+
+
+@pytest.mark.stackless
+@pytest.mark.parametrize(
+    ("mean", "margin", "is_none"), [(0.0, 0.1, True), (0.0, 1.0, True), (0.0, 3.0, False), (0.5, 1.0, False)]
+)
+def test_a_prompt_that_shows_no_gain_has_none_unless_the_noise_could_hide_a_large_one(mean, margin, is_none):
+    assert language._is_no_gain(Estimate(mean=mean, low=mean - margin, high=mean + margin), own_loss=6.0) == is_none
