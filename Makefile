@@ -23,7 +23,7 @@ test-slow: .venv/.test
 
 # The oldest supported releases of torch, transformers, trl, accelerate, datasets, peft and DeepSpeed.
 test-old: .venv-old/.test
-	.venv-old/bin/python -m pytest -n 2 --dist worksteal -m "not stackless"
+	.venv-old/bin/python -m pytest -n 2 --dist worksteal -m "not stackless" $(OPTIONS)
 
 # A stack from between the two, whose trl truncates in the collator.
 test-middle: .venv-middle/.test

@@ -1,11 +1,14 @@
 import gc
 import json
 import os
+import random
 import sys
+from collections import defaultdict
 from functools import partial
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or torch 2.6 starts a pool in each process
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")  # transformers 4 reports to all by default
 
@@ -101,6 +104,24 @@ def _broken_checks_in(file):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "breaks_a_check: makes a check raise on purpose, which fails any other test")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--variants", type=int, help="run at most so many variants of each test, always the same ones")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not (most := config.getoption("variants")):
+        return
+    by_test = defaultdict(list)
+    for item in items:
+        by_test[item.nodeid.partition("[")[0]].append(item)
+    kept = set()
+    for name, variants in by_test.items():
+        kept.update(random.Random(name).sample(variants, min(most, len(variants))))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_collection_finish():
