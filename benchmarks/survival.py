@@ -197,7 +197,8 @@ def main():
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     torch.set_num_threads(1)  # a fork would hang in a pool of threads
-    kit.make().train()  # so that what the trainers import late is imported before the forks
+    with contextlib.redirect_stdout(None):
+        kit.make().train()  # so that what the trainers import late is imported before the forks
     subjects = [name for name, options in SUBJECTS.items() if args.peer or "--peer" not in (options or ())]
     write_inputs(args.seed)
     table(subjects, args.seed)

@@ -11,11 +11,19 @@ from pathlib import Path
 
 import pytest
 
+import kit
+from kit.faults import trained
+from robust_trainer.launch.checks_file import ChecksFiles
 from tests.launch.processes import call
 
 pytestmark = pytest.mark.stackless
-PAGES = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+ROOT = Path(__file__).parents[1]
+PAGES = sorted((ROOT / "docs").glob("*.md"))
 NETWORK = {"getting-started.md": pytest.mark.network}
+
+
+def blocks_of(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def shape(line):
@@ -26,7 +34,7 @@ def shape(line):
 def test_the_scripts_run_and_print_what_the_page_shows(page):
     variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "HF_HUB_OFFLINE": "0"}
     variables["HF_HOME"] = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    blocks = blocks_of(page)
     assert {language for language, _ in blocks} & {"python", "bash"}
     printed = ""
     for language, text in blocks:
@@ -41,3 +49,14 @@ def test_the_scripts_run_and_print_what_the_page_shows(page):
             printed = shape(result.stdout)
         elif not language:
             assert [line for line in text.splitlines() if shape(line) not in printed] == [], printed
+
+
+def test_the_readme_shows_only_what_the_manual_does_and_a_check_that_works():
+    blocks = blocks_of(ROOT / "README.md")
+    manual = "".join(page.read_text() for page in PAGES)
+    shown = [line for language, text in blocks if not language for line in text.splitlines()]
+    assert shown and [line for line in shown if line not in manual] == []
+    (source,) = (text for language, text in blocks if language == "python")
+    Path("team.py").write_text(source)
+    model = kit.causal_lm(initializer_range=2.0)
+    assert "loss_ceiling" in kit.alarms(trained(model=model, checks=ChecksFiles([Path("team.py")]).new_checks()))
