@@ -38,7 +38,7 @@ PADDING_SECONDS = 0.02
 SAVE_SECONDS = 1.5
 GRACE_SECONDS = 5
 JIT_WAIT_SECONDS = 3 * SAVE_SECONDS / 600  # upstream's, on the scaled clock
-SIGNALS = [signal.SIGKILL, signal.SIGTERM] * 4
+SIGNALS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM] * 2
 MOST_STARTS = 40
 LONG, NAN, BAD = range(60, 63)  # a row's first token says what is wrong with it
 FAULTY_ROWS = {LONG: 3, NAN: 3, BAD: 1}
@@ -170,7 +170,8 @@ def table(subjects, seed):
     calm = outcome([], faults=())
     step_seconds = (calm.attempts[0][-1].time - calm.attempts[0][0].time) / (STEPS - 1)
     rng = random.Random(seed)
-    blows = [(rng.uniform(0, calm.seconds), number) for number in SIGNALS]
+    stretch = calm.seconds / len(SIGNALS)  # each signal falls at a random time in a stretch of its own
+    blows = [(stretch * (place + rng.random()), number) for place, number in enumerate(SIGNALS)]
     print(f"Without a fault, stock takes {calm.seconds:.1f} s, and {1000 * step_seconds:.1f} ms for a step.\n")
     print("| Faults | Subject | Starts | Wall time | Steps kept | Share of the time | Worst kill | Last weights |")
     print("|---|---|---|---|---|---|---|---|")
@@ -187,7 +188,8 @@ def table(subjects, seed):
                 end = "Ruined or unfinished"
             share = run.kept * step_seconds / run.seconds
             cells = len(run.attempts), f"{run.seconds:.1f} s", f"{run.kept:,}", f"{share:.0%}"
-            print("", title, subject, *cells, f"{worst_kill(run, step_seconds):.2f} s", end, "", sep=" | ", flush=True)
+            row = title, subject, *cells, f"{worst_kill(run, step_seconds):.2f} s", end
+            print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
 def main():

@@ -58,5 +58,5 @@ def test_the_readme_shows_only_what_the_manual_does_and_a_check_that_works():
     assert shown and [line for line in shown if line not in manual] == []
     (source,) = (text for language, text in blocks if language == "python")
     Path("team.py").write_text(source)
-    model = kit.causal_lm(initializer_range=2.0)
+    model = kit.causal_lm(initializer_range=1.0, hidden_size=64)
     assert "loss_ceiling" in kit.alarms(trained(model=model, checks=ChecksFiles([Path("team.py")]).new_checks()))
