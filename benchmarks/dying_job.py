@@ -23,6 +23,7 @@ trainer = transformers.Trainer(
     transformers.AutoModelForCausalLM.from_pretrained("../model"),
     args,
     train_dataset=load_from_disk("../data"),
+    data_collator=transformers.DataCollatorForSeq2Seq(transformers.AutoTokenizer.from_pretrained("../model")),
 )
 if "--peer" in sys.argv:
     from kit import peer

@@ -34,6 +34,7 @@ from robust_trainer.launch import interpreter
 JOB = str(Path(__file__).with_name("dying_job.py"))
 STEPS = 1000
 ROWS = 4  # in a step
+FITS = 100  # tokens; an ordinary batch has 36, and one with a long row 132
 PADDING_SECONDS = 0.02
 SAVE_SECONDS = 1.5
 GRACE_SECONDS = 5
@@ -61,6 +62,7 @@ class Outcome:
     seconds: float
     attempts: list[list[Update]]
     killed: list[int]  # the attempts that SIGKILL has ended
+    last_sound_step: int
     kept: int
     weights: dict
 
@@ -71,8 +73,11 @@ def write_inputs(seed):
     marks = [mark for mark, count in FAULTY_ROWS.items() for _ in range(count)]
     for number, (row, mark) in enumerate(zip(rng.sample(rows, len(marks)), marks, strict=True)):
         row[:2] = mark, 4 + number
+        if mark == LONG:
+            row[2:-1] *= 5
     Dataset.from_dict({"input_ids": rows, "labels": rows}).save_to_disk("data")
     kit.causal_lm().save_pretrained("model")
+    kit.tokenizer().save_pretrained("model")
 
 
 def machine(faults):
@@ -90,7 +95,7 @@ def machine(faults):
             Path("struck").write_text(f"{number} ")
             if mark == BAD:
                 raise RuntimeError("a device-side error")
-            if len(args[0]) == ROWS:  # it fits in a smaller batch
+            if args[0].numel() > FITS:
                 raise torch.OutOfMemoryError("CUDA out of memory. This is a stand-in.")
         return None
 
@@ -152,8 +157,8 @@ def outcome(options, faults, blows=()):
             weights = load_file(f"out/checkpoint-{step}/model.safetensors")
             if all(each.isfinite().all() for each in weights.values()):
                 state = torch.load(f"out/checkpoint-{step}/optimizer.pt")["state"]
-                return Outcome(seconds, attempts, killed, int(state[0]["step"]), weights)
-    return Outcome(seconds, attempts, killed, 0, {})
+                return Outcome(seconds, attempts, killed, step, int(state[0]["step"]), weights)
+    return Outcome(seconds, attempts, killed, 0, 0, {})
 
 
 def worst_kill(run, step_seconds):
@@ -182,10 +187,10 @@ def table(subjects, seed):
             unbroken = outcome(None, (LONG, NAN)) if faults and options is None else calm
             if kit.same(run.weights, unbroken.weights):
                 end = "The unbroken run's"
-            elif run.kept >= STEPS - FAULTY_ROWS[NAN]:
+            elif run.last_sound_step == STEPS:
                 end = "Sound"
             else:
-                end = "Ruined or unfinished"
+                end = "NaN" if len(run.attempts) < MOST_STARTS else "Never reached"
             share = run.kept * step_seconds / run.seconds
             cells = len(run.attempts), f"{run.seconds:.1f} s", f"{run.kept:,}", f"{share:.0%}"
             row = title, subject, *cells, f"{worst_kill(run, step_seconds):.2f} s", end
