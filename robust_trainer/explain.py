@@ -10,6 +10,7 @@ from importlib.resources import files
 import msgspec
 
 from .incidents import DEFAULT_SEVERITY, did_you_mean
+from .runtime.text import print_output
 
 _WIDTH = 100
 
@@ -36,12 +37,12 @@ def families() -> dict[str, dict[str, Entry]]:
 def run(code: str | None) -> int:
     """Prints the entry of a code, or without one the list of all, and returns the exit code."""
     if code is None:
-        print(_listing())
+        print_output(_listing())
         return 0
     code = code.strip("[]").lower()  # as a message shows it
     for entries in families().values():
         if code in entries:
-            print(_explanation(code, entries[code]))
+            print_output(_explanation(code, entries[code]))
             return 0
     advice = did_you_mean(code, DEFAULT_SEVERITY)
     print(f"robust-trainer explain: {code!r} is no built-in code. {advice}", file=sys.stderr)
@@ -53,12 +54,13 @@ def _explanation(code: str, entry: Entry) -> str:
     paragraphs = [f"{code} ({severity} by default)", entry.meaning, f"What to do: {entry.remedy}"]
     if entry.details:
         paragraphs.append(f"The incident's details have: {', '.join(entry.details)}.")
-    paragraphs.append(
-        f"To silence it, set ROBUST_TRAINER_SEVERITY={code}=ignore, or give the trainer "
-        f'guard=GuardConfig(severity={{"{code}":"ignore"}}).'
-    )
     wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
-    return "\n\n".join(map(wrapper.fill, paragraphs))
+    silencing = [
+        "To silence it, set the variable, or give the trainer the argument:",
+        f"  ROBUST_TRAINER_SEVERITY={code}=ignore",
+        f'  guard=robust_trainer.GuardConfig(severity={{"{code}": "ignore"}})',
+    ]
+    return "\n\n".join([*map(wrapper.fill, paragraphs), "\n".join(silencing)])
 
 
 def _listing() -> str:

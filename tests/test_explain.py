@@ -1,6 +1,9 @@
 """`robust-trainer explain`, and what becomes of a misspelt code."""
 
+import os
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,3 +71,11 @@ def test_a_misspelt_code_is_no_crash_and_costs_no_automatic_resume():
         trainer.train()
     assert trainer.incidents == [] and all(file.read_bytes() == content for file, content in before.items())
     assert kit.incidents(trained(**job), "resumed")[0].step == 3
+
+
+def test_a_pipe_that_closes_early_gets_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([sys.executable, "-m", "robust_trainer", "explain"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")

@@ -36,12 +36,12 @@ def judge(incidents: Sequence[Incident], log: Log, *, is_unfinished: bool = Fals
     faults = [incident for incident in incidents if _bears_on_verdict(incident, incidents, log)]
     refuting = [fault for fault in faults if fault.is_a(*_REFUTING)]
     if refuting and not evidence.is_learned:
-        return Verdict("did not learn", f"{evidence.figures}; see {_codes(refuting)}")
+        return Verdict("did not learn", f"{evidence.figures}. See {_codes(refuting)}")
     if is_unfinished:
         return Verdict("cannot tell", f"the run has not finished; so far, {evidence.figures}")
     undermining = [fault for fault in faults if fault.severity == "error" or not (scored and fault in refuting)]
     if undermining and evidence.is_learned:
-        return Verdict("cannot tell", f"{evidence.figures}, but that is no proof because of {_codes(undermining)}")
+        return Verdict("cannot tell", f"{evidence.figures}. That is no proof, because of {_codes(undermining)}")
     return evidence
 
 

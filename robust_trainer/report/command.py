@@ -1,13 +1,12 @@
 """The command `robust-trainer report`: its arguments, its output and its exit code."""
 
 import argparse
-import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..runtime.files import replacing
-from ..runtime.text import printable
+from ..runtime.text import print_output, printable
 from ..upstream.transformers.layout import TRAINER_STATE
 from . import runs, text
 from .diagnosis import Diagnosis, diagnose
@@ -42,16 +41,8 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         name = error.filename or args.path
         return _refuse(f"cannot use {name}: {error.strerror}. Check the path and its permissions.")
-    _print(text.json_report(diagnosis) if args.json else text.terminal(diagnosis))
+    print_output(text.json_report(diagnosis) if args.json else text.terminal(diagnosis))
     return _HEALTHY if diagnosis.verdict == "healthy" else _UNHEALTHY
-
-
-def _print(report: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(report.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # `| head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _write_page(diagnosis: Diagnosis, target: Path) -> None:

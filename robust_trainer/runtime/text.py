@@ -1,5 +1,7 @@
 """Makes names, a user's text and exceptions fit for a message, in which they must stay text and stay short."""
 
+import os
+import sys
 import traceback
 
 _NAMES_SHOWN = 3
@@ -40,3 +42,12 @@ def exception_words(error: BaseException) -> tuple[str, str]:
     """An exception with its notes on one line, and its traceback."""
     line = shorten(printable("".join(traceback.format_exception_only(error)).strip()), _LONGEST_EXCEPTION)
     return line, "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
+
+
+def print_output(text: str) -> None:
+    """Prints what a command has to say, whatever the terminal's encoding, and also into a pipe that closes early."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

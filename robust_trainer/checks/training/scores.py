@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from ...curves.losses import no_better_than_baseline
+from ...data.expectations import evaluation_name
 from ...incidents import Incident, defaults
 from ...messages.check_skipped import step_aside_on_error
 from ...probes.forward import forward_passes
@@ -146,6 +147,7 @@ class Scores(Check):
 
     def _verdict(self, run: Run, judgement: Judgement, prose: float | None) -> Iterator[Incident]:
         held_out = bool(self._evaluated.batches) or bool(self._stored and self._stored.held_out)
+        held_out = held_out and not _evaluates_on_training_rows(run)
         figures = f"on {judgement.rows} {'evaluation' if held_out else 'training'} rows {judgement.figures}."
         circumstances = self._circumstances(run, held_out)
         has_failed = causes.is_failure(judgement, circumstances)
@@ -219,6 +221,14 @@ def _kind(run: Run) -> str | None:
     if target in ("class", "class of each token"):
         return "labels"
     return "language" if language_model.is_text_only(run.model) else None
+
+
+def _evaluates_on_training_rows(run: Run) -> bool:
+    """Whether most of a lone evaluation set are training rows. In a run that never evaluates, that is only a note."""
+    overlaps = (each for each in vars(run.trainer)["incidents"] if each.is_a("eval_overlap"))
+    return any(
+        each.details.get("dataset") == evaluation_name(None) and each.details["share"] > 0.5 for each in overlaps
+    )
 
 
 def _is_explained(run: Run) -> bool:

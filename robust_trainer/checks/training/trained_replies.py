@@ -27,12 +27,12 @@ from ..reply_faults import Judge
 _FEWEST_TOKENS = 32  # that a reply may have, like the next
 _MOST_TOKENS = 128
 _FEWEST_SECONDS = 1.0  # for one batch of replies, like the next two
-_USUAL_SECONDS = 3.0
+_USUAL_SECONDS = 2.0
 _MOST_SECONDS = 30.0
 _SECONDS_TO_CONFIRM = 10.0  # these are spent only for as long as every single reply has the fault
 _USUAL_STEPS = 50  # a shorter run gets less than the usual time before it begins
 _SHARE_OF_SHORT_RUN = 0.05
-_SHARE_OF_LONG_RUN = 0.004  # twice, with the experiments, this stays under 1%
+_SHARE_OF_LONG_RUN = 0.003  # twice, with the experiments, this stays under 1%
 _ROWS_FROM_BATCHES = 32
 
 # Each of these names a cause of bad replies, with its remedy.

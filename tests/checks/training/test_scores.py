@@ -244,3 +244,10 @@ def test_a_gain_that_is_surely_small_is_told_from_one_that_is_unknown(low, high,
 )
 def test_a_prompt_that_shows_no_gain_has_none_unless_the_noise_could_hide_a_large_one(mean, margin, is_none):
     assert language._is_no_gain(Estimate(mean=mean, low=mean - margin, high=mean + margin), own_loss=6.0) == is_none
+
+
+@pytest.mark.stackless
+def test_training_rows_that_are_passed_for_evaluation_are_called_training_rows():
+    data = kit.dataset("Trainer", 32)
+    (scores,) = kit.incidents(trained(data=data, init={"eval_dataset": data.select(range(16))}, max_steps=10), "scores")
+    assert not scores.details["held_out"] and "training rows" in scores.message
