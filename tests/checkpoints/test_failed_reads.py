@@ -85,6 +85,7 @@ def test_a_stale_read_at_any_point_of_a_resume_loses_no_checkpoint(monkeypatch, 
         assert (began, kit.alarms(trainer)) == (4, []), point
         if next(calls) <= point:
             break
+    monkeypatch.setattr(Path, method, real)  # the folder is searched after the test
     assert point > 10
 
 
