@@ -192,5 +192,8 @@ def with_rows(
         if listed and (is_sample or len(listed) > _MOST_LISTED):
             details["dataset_rows_complete"] = False
     lines = incident.message.split("\n")
-    lines.insert(max(len(lines) - 1, 1), line)  # before the remedy, if there is one
+    named = details["dataset_rows"]
+    is_said = named is not None and len(named) == 1 and lines[0].startswith(f"row {named[0]} of {name} ")
+    if named != [] and not is_said:
+        lines.insert(max(len(lines) - 1, 1), line)  # before the remedy, if there is one
     return replace(incident, message="\n".join(lines), details=incident.details | details)

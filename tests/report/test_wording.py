@@ -9,6 +9,8 @@ import pytest
 import kit
 from kit.faults import poisoned, trained
 from kit.mishaps import broken_off
+from robust_trainer.data.origins import with_rows
+from robust_trainer.incidents import finding
 from tests.report.folders import call, history, write_log
 
 pytestmark = pytest.mark.stackless
@@ -54,3 +56,11 @@ def test_a_signal_is_followed_by_one_summary(capfd, monkeypatch):
     monkeypatch.setattr(logging.getLogger("robust_trainer"), "handlers", [logging.StreamHandler()])
     broken_off(kit.make(**SAVING), 3)
     assert capfd.readouterr().err.count("Full report") == 1
+
+
+def test_rows_are_named_once_and_an_empty_list_not_at_all():
+    rows = kit.dataset("Trainer", 8).to_list()
+    rows[5]["input_ids"][2] = 99
+    (found,) = kit.said(kit.make(data=rows).check())
+    assert found.message.count("row 5") == 1 and found.details["dataset_rows"] == [5]
+    assert with_rows(finding("data_truncated", "rows were lost."), "the training set", []).message == "rows were lost."
