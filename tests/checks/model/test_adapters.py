@@ -215,4 +215,5 @@ def test_an_end_of_turn_token_that_pretraining_never_met(row):
     model.save_pretrained("base")
     found = announced("tokens_untrainable", model=adapted(transformers.AutoModelForCausalLM.from_pretrained("base")))
     assert [each.details["tokens"] for each in found] == [[kit.EOS]] * (row != "trained")
-    assert all(f"({row})" in each.message for each in found)
+    sign = {"zero": "are nearly zero", "a copy": "hardly differ from other rows"}.get(row)
+    assert all(sign in each.message for each in found)
