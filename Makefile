@@ -19,7 +19,7 @@ test: .venv/.test
 	.venv/bin/python -m pytest -n 2 --dist worksteal $(QUICK)
 
 test-slow: .venv/.test
-	.venv/bin/python -m pytest -n 2 --dist worksteal $(addprefix --ignore=,$(QUICK))
+	.venv/bin/python -m pytest -n 2 --dist worksteal $(addprefix --ignore=,$(QUICK)) $(OPTIONS)
 
 # The oldest supported releases of torch, transformers, trl, accelerate, datasets, peft and DeepSpeed.
 test-old: .venv-old/.test

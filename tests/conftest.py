@@ -108,6 +108,7 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--variants", type=int, help="run at most so many variants of each test, always the same ones")
+    parser.addoption("--variants-in", action="append", default=[], help="a folder to which --variants is confined")
 
 
 @pytest.hookimpl(trylast=True)
@@ -118,8 +119,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         by_test[item.nodeid.partition("[")[0]].append(item)
     kept = set()
+    folders = tuple(config.getoption("variants_in"))
     for name, variants in by_test.items():
-        kept.update(random.Random(name).sample(variants, min(most, len(variants))))
+        if len(variants) > most and (not folders or name.startswith(folders)):
+            variants = random.Random(name).sample(variants, most)
+        kept.update(variants)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

@@ -221,8 +221,9 @@ def test_no_probe_runs_unsloths_kernels(monkeypatch):
     monkeypatch.setattr(
         type(trainer.model), "forward", llama.CausalLM_fast_forward(llama.LlamaModel_fast_forward_inference)
     )
-    (found,) = kit.said(trainer.check())
-    assert found.code == "check_skipped" and "Unsloth compiles" in found.message
+    found = kit.said(trainer.check())
+    assert all(each.code == "check_skipped" and "Unsloth compiles" in each.message for each in found)
+    assert len(found) == 3 and "packing leak" in found[0].message  # then the first step's probes, and the fused loss
 
 
 @pytest.mark.parametrize("has_kernels", [False, True])
