@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ..curves.guard_keys import FRAC_LOSS
 from ..mends.best_direction import BestDirection
-from ..step.metrics import FRAC_LOSS
 from ..upstream.kinds import Trainer
 from ..upstream.transformers.seams import Argument
 

@@ -6,6 +6,7 @@ function is a penalty, a reward for form, or else one for the task. Only the las
 
 import re
 
+from .guard_keys import is_guard_key
 from .log import Log
 
 _LOWER_IS_BETTER = re.compile(
@@ -23,7 +24,7 @@ _MAY_BE_WANTED = re.compile(
     r"|forget|forgotten|unlearn\w*|adv|adversarial|attack\w*|harmful|toxic|ood"
 )
 _ORDER_OF_ONE = re.compile(r"(top|at|rouge|bleu|pass)[^a-z]*1")  # unlike the 1 of "1 - accuracy"
-_BOOKKEEPING = re.compile(r".*_(runtime|per_second|time|num_tokens|frac_non_finite_\w+)")
+_BOOKKEEPING = re.compile(r".*_(runtime|per_second|time|num_tokens)")
 _NO_TASK_METRIC = re.compile(r"loss|perplexity|ppl|nll|rewards/(?!acc)|(min|max|mean)_reward")  # a reward model's scale
 _PENALTY = re.compile(r"penal|punish")
 _FORM = re.compile(r"format|length|(^|_)len($|_)|brev|concis|cosine|repet|(^|_)tags?($|_)|xml|style|structure")
@@ -62,7 +63,7 @@ def is_perfect(metric: str, value: float) -> bool:
 
 def is_measure(key: str) -> bool:
     """Whether this key of an evaluation says something about the model."""
-    return key not in ("epoch", "skipped_steps", "guard_warnings", "guard_errors") and not _BOOKKEEPING.fullmatch(key)
+    return key != "epoch" and not is_guard_key(key) and not _BOOKKEEPING.fullmatch(key)
 
 
 def evaluation_measures(log: Log) -> list[str]:

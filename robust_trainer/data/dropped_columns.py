@@ -17,10 +17,10 @@ _LABEL_COLUMNS = ("label", "label_ids", "labels")  # upstream's collators rename
 
 def dropped(trainer: Trainer) -> list[str]:
     """The columns of a stored training set that never reach the collator."""
-    if not trainer.args.remove_unused_columns or not is_stored(trainer.train_dataset):
+    kept = expectations(trainer).kept
+    if kept is None or not is_stored(trainer.train_dataset):
         return []
-    named = collation.named_columns(trainer)
-    return [name for name in sorted(Table(trainer.train_dataset).names) if name not in named]
+    return sorted(Table(trainer.train_dataset).names - kept)
 
 
 def has_no_labels(trainer: Trainer) -> bool:

@@ -13,7 +13,7 @@ from ..upstream.trl import chat
 from .sample import Document
 from .table import Array
 
-_ANSWER_TOKENS = 32  # a prompt tells most about the start of its answer
+ANSWER_TOKENS = 32  # a prompt tells most about the start of its answer
 _FEWEST_TOKENS = 8  # of a prompt or an answer, besides those that all rows share
 
 
@@ -27,7 +27,7 @@ class Exchange(NamedTuple):
 def exchanges(trainer: Trainer, rows: Sequence[Document]) -> list[Exchange]:
     """The first exchange of each row. A chat whose prompts are not masked is split where its template opens a reply."""
     if language_model.is_seq2seq(trainer.model):
-        return [Exchange(prompt=row.ids, answer=row.learnt[:_ANSWER_TOKENS]) for row in rows if len(row.learnt)]
+        return [Exchange(prompt=row.ids, answer=row.learnt[:ANSWER_TOKENS]) for row in rows if len(row.learnt)]
     opening = reply_opening(trainer)
     stop = getattr(tokenizer_of(trainer), "eos_token_id", None)
     found = []
@@ -35,8 +35,8 @@ def exchanges(trainer: Trainer, rows: Sequence[Document]) -> list[Exchange]:
         start = answer_start(row, opening)
         if start is None:
             continue
-        answer = row.ids[start : start + _ANSWER_TOKENS]
-        goes_on = (row.labels[start : start + _ANSWER_TOKENS] == answer) & (answer != stop)
+        answer = row.ids[start : start + ANSWER_TOKENS]
+        goes_on = (row.labels[start : start + ANSWER_TOKENS] == answer) & (answer != stop)
         length = int(np.cumprod(goes_on).sum())
         if length:
             found.append(Exchange(prompt=row.ids[:start], answer=answer[:length]))
@@ -57,7 +57,7 @@ def telling(found: Sequence[Exchange], count: int, longest: float) -> list[Excha
     by_prompt = {tuple(each.prompt): each for each in by_answer.values() if len(each.prompt) >= shortest_prompt}
     if 2 * len(by_prompt) < len(found):
         return []
-    fitting = [each for each in by_prompt.values() if len(each.prompt) + _ANSWER_TOKENS <= longest]
+    fitting = [each for each in by_prompt.values() if len(each.prompt) + ANSWER_TOKENS <= longest]
     if not fitting:
         return []
     lengths = sorted(len(each.prompt) for each in fitting)

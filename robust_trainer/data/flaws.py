@@ -254,7 +254,7 @@ def malformed_row(flaw: Flaw, name: str, indices: Array | None, why_unknown: str
         column=flaw.column,
         rows=len(flaw.rows),
     )
-    return origins.with_rows(found, name, indices, f"{why_unknown}; that number counts the prepared rows")
+    return origins.with_rows(found, name, indices, f"{why_unknown}; that number counts the prepared rows", named=1)
 
 
 def malformed_batch(batch: Any, expected: Expectations, *names: str) -> Iterator[Incident]:

@@ -172,13 +172,21 @@ def row_words(rows: Sequence[int]) -> str:
 
 
 def with_rows(
-    incident: Incident, name: str, rows: Any, unknown: str = LOST, is_sample: bool = False, which: str = ""
+    incident: Incident,
+    name: str,
+    rows: Any,
+    unknown: str = LOST,
+    *,
+    is_sample: bool = False,
+    which: str = "",
+    named: int = 0,
 ) -> Incident:
     """`incident`, with the user's indices of its rows before its last line.
 
     Args:
         rows: `None` if they are not known, for the reason `unknown`.
         which: What these rows have in common, where the message has counted others. It follows "158 rows".
+        named: How many of them the message names itself. If those are all, it gets no line.
     """
     details: dict[str, Any] = {"dataset": name, "dataset_rows": None}
     if rows is None:
@@ -192,8 +200,6 @@ def with_rows(
         if listed and (is_sample or len(listed) > _MOST_LISTED):
             details["dataset_rows_complete"] = False
     lines = incident.message.split("\n")
-    named = details["dataset_rows"]
-    is_said = named is not None and len(named) == 1 and lines[0].startswith(f"row {named[0]} of {name} ")
-    if named != [] and not is_said:
+    if rows is None or len(listed) > named:
         lines.insert(max(len(lines) - 1, 1), line)  # before the remedy, if there is one
     return replace(incident, message="\n".join(lines), details=incident.details | details)

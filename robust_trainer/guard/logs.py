@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from transformers.trainer_utils import TrainOutput
 
+from ..curves.guard_keys import ERRORS, SKIPPED_STEPS, WARNINGS
 from ..monitor.run_monitor import RunMonitor
-from ..step.metrics import ERRORS, SKIPPED_STEPS, WARNINGS, Meter, Share
+from ..step.metrics import Meter, Share
 from ..step.reading import read
 from ..step.step import Stepper
 from ..upstream.kinds import is_rl

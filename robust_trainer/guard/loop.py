@@ -22,6 +22,7 @@ from ..checkpoints.position import DataPosition
 from ..checkpoints.rescue import Rescue
 from ..checks.base import Resumed
 from ..checks.data.steps import asks_for_steps
+from ..curves.guard_keys import SKIPPED_STEPS
 from ..hardware import nan_safe
 from ..incidents import TrainingFault, finding
 from ..mends import packed_cache, plateau_mode
@@ -35,7 +36,7 @@ from ..monitor.signals import Interrupt, Signals
 from ..requeue.first_results import FirstStepListener
 from ..step import weight_scans
 from ..step.data_supply import DataSupply, NoSteps
-from ..step.metrics import SKIPPED_STEPS, Meter
+from ..step.metrics import Meter
 from ..step.reading import Flags
 from ..step.rewards import Rewards, RolloutCounter
 from ..step.step import Result, Stepper

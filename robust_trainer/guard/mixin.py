@@ -15,13 +15,13 @@ import transformers.trainer
 
 from ..checks.base import Check, validate
 from ..config import GuardConfig
+from ..curves.guard_keys import is_guard_key
 from ..data import origins
 from ..incidents import Incident
 from ..mends import packed_labels
 from ..messages.check_skipped import unguarded
 from ..preflight import check as preflight
 from ..runtime.ranks import Ranks
-from ..step.metrics import is_guard_key
 from ..upstream import contract, engines
 from ..upstream.kinds import Trainer, is_preference, is_sft
 from ..upstream.transformers import training_loop

@@ -12,6 +12,7 @@ from transformers.trainer_utils import TrainOutput
 
 from ..checkpoints import resume, rollback, verify_load
 from ..checks.runner import Runner
+from ..curves.guard_keys import is_guard_key
 from ..incidents import KNOWN_CODES
 from ..mends import packed_cache, resume_argument
 from ..mends.smoothing_shift import SmoothingShiftMend
@@ -22,7 +23,6 @@ from ..monitor.summary import summarise
 from ..requeue import automatic, identity
 from ..runtime.randomness import Generators
 from ..step import evaluation, weight_scans
-from ..step.metrics import is_guard_key
 from ..step.rewards import Rewards
 from ..upstream import engines
 from ..upstream.transformers import notebook, saving, training_loop

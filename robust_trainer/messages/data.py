@@ -147,6 +147,15 @@ def empty_answers(share: float) -> Incident:
     return finding("nothing_to_learn", message, cause="empty answers", share=share)
 
 
+def texts_without_answers(share: float, cue: str) -> Incident:
+    """For a training set in which this share of the texts end with `cue`, which asks for an answer."""
+    message = (
+        f"about {share:.0%} of the texts in {TRAINING_SET} end with {quoted(cue)} and have no answer after it, so the "
+        "model learns to stop there.\nAppend each row's answer to its text. The template for inference leaves it out."
+    )
+    return finding("nothing_to_learn", message, cause="no answers", share=share)
+
+
 def identical_answers(*, identical: int, pairs: int, max_length: int | None, by_truncation: bool) -> Incident:
     """For preference pairs whose two answers reach the model as the same tokens."""
     remedy = "Check the code that fills the two columns, and that the chat template keeps the answers."

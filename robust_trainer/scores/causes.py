@@ -1,7 +1,9 @@
 """The likely cause of a model that has not learned, as far as its run shows one."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from ..incidents import Code
 from .scorer import Judgement
 
 # Adam moves a weight by about its rate in each step, and a pretrained weight has a size of about 0.03.
@@ -13,6 +15,9 @@ _HIGH_RATE_FOR_ANY = 2e-2
 _OVERSHOOT = 1.5  # of the first loss
 _FITTED = 0.7  # of the baseline's loss
 
+# Warnings of a fault that keeps a model from learning at any rate.
+_FAULTS: tuple[Code, ...] = ("nothing_to_learn", "labels_shifted", "labels_mismatch", "tokenizer_mismatch")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Circumstances:
@@ -20,12 +25,16 @@ class Circumstances:
 
     Attributes:
         rate: The peak learning rate, where the optimizer is Adam or its kin.
+        warmed_up: The share of that rate which the warm-up has reached.
+        warned_of: The codes of the run's warnings.
         is_pretrained: The model came from a checkpoint.
         first_loss: The training loss of the first step; `highest_loss` and `last_loss` are smoothed.
     """
 
     steps: int
     rate: float | None
+    warmed_up: float
+    warned_of: Collection[str]
     is_pretrained: bool
     has_adapter: bool
     trainable_share: float
@@ -66,6 +75,14 @@ def likely_cause(judgement: Judgement, run: Circumstances) -> tuple[str, str]:
     result = judgement.result
     if result in _EVIDENT and is_evident(judgement, run):
         return result, _EVIDENT[result]
+    for code in _FAULTS:
+        if code in run.warned_of:
+            return code, f"Likely cause: the fault that {code} has reported. Mend that first."
+    if _is_rate_low(run) and run.warmed_up < 1 and result != "worse":
+        return "warm-up", (
+            f"Likely cause: the run ended within its warm-up, at {run.warmed_up:.1%} of learning_rate. "
+            "Shorten the warm-up to a tenth of the run."
+        )
     if _is_rate_low(run) and result != "worse":
         return "rate too low", (
             f"Likely cause: a learning rate of {run.rate:.2g} is too low for {run.steps:,} steps. Raise learning_rate, "
@@ -96,7 +113,7 @@ def likely_cause(judgement: Judgement, run: Circumstances) -> tuple[str, str]:
 
 def _is_rate_low(run: Circumstances) -> bool:
     least = _LEAST_TRAVEL_OF_ADAPTER if run.has_adapter else _LEAST_TRAVEL
-    return run.rate is not None and run.rate * run.steps / 2 < least
+    return run.rate is not None and run.rate * run.warmed_up * run.steps / 2 < least
 
 
 def _is_rate_high(run: Circumstances) -> bool:
@@ -104,7 +121,7 @@ def _is_rate_high(run: Circumstances) -> bool:
         return True
     trains_pretrained_weights = run.is_pretrained and run.trainable_share > 0.5
     limit = _HIGH_RATE if trains_pretrained_weights else _HIGH_RATE_FOR_ANY
-    return run.rate is not None and run.rate >= limit
+    return run.rate is not None and run.rate * run.warmed_up >= limit
 
 
 def _has_fitted_training_rows(judgement: Judgement, run: Circumstances) -> bool:

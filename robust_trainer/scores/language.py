@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data import model_rows
-from ..data.exchanges import Exchange, exchanges
+from ..data.exchanges import ANSWER_TOKENS, Exchange, exchanges
 from ..data.sample import Document
 from ..data.table import IGNORED
+from ..data.templates import split_at_template
 from ..probes.forward import Forward
 from ..probes.prompts import answer_loss
 from ..probes.scoring import MOST_SCORED, answered, labelled_places, longest_row, token_losses
-from ..upstream.kinds import Trainer
+from ..upstream.kinds import Trainer, tokenizer_of
 from ..upstream.transformers import language_model
 from .paired import FEWEST_ROWS, Estimate, estimate, fall
 from .scorer import Judgement, Result, Scorer, affordable
@@ -23,6 +24,9 @@ _FEWEST = 8  # rows, as is the next
 _MOST = 64
 _LONGEST_PROMPT = 2048
 _CONTEXT = 192  # tokens of a plain text
+_SEARCHED_TOKENS = 512  # of each, for a template
+_SEARCHED_TEXTS = 32
+_SPLIT_TEXTS = 16  # that are scored, at most
 
 # Shares of the loss at the start.
 _LEARNED = 0.04
@@ -66,28 +70,48 @@ class LanguageScorer(Scorer):
             result = "slight"
         if result == "better" and (trivial := _triviality(found)):
             result = trivial
-        if result == "better" and (gain := _gain_from_prompt(forward, rows, after)):
+        answer_losses = [loss for row, loss in zip(rows, after, strict=True) if row.exchange]
+        if result == "better" and (gain := _gain_from_prompt(forward, found, answer_losses)):
             figures += f", and it is {fmean(after) + gain.mean:.3g} after another row's prompt"
             if _is_no_gain(gain, fmean(after)):
                 result = "format"
             elif gain.low <= 0:
                 result = "unclear"
+        if result == "better" and not found and self._may_know_only_template(forward):
+            result = "unclear"
+            figures += (
+                ". But the texts follow a template, and what comes after its words is not clearly likelier after its "
+                "own beginning than after another row's. So the model may have learned only the format"
+            )
         return Judgement(
             result=result, figures=figures, rows=len(rows), measure="loss", before=start, after=fmean(after)
         )
 
-    def _rows(self) -> Iterator[_Row]:
-        trainer = self._trainer
+    def _may_know_only_template(self, forward: Forward) -> bool:
+        """The parts of a text need not be a prompt and its answer, so no gain is no proof of a failure."""
+        model = self._trainer.model
+        if not language_model.is_causal(model):
+            return False
+        length = int(min(_SEARCHED_TOKENS, longest_row(model) - ANSWER_TOKENS))
+        texts = [document.ids[:length] for document in islice(self._documents(), _SEARCHED_TEXTS)]
+        stop = getattr(tokenizer_of(self._trainer), "eos_token_id", None)
+        found = split_at_template(texts, stop)[:_SPLIT_TEXTS]
+        losses = (answer_loss(forward, exchange.prompt, exchange.answer) for exchange in found)
+        gain = _gain_from_prompt(forward, found, losses)
+        return gain is not None and gain.low <= 0
+
+    def _documents(self) -> Iterator[Document]:
         for batch in self._batches:
-            for document in model_rows.without_padding(trainer, model_rows.rows_in(batch, trainer.model)):
-                row = _row(trainer, document)
-                fits = len(row.document.ids) + MOST_SCORED <= longest_row(trainer.model) or row.exchange is None
-                if (
-                    fits
-                    and len(row.document.ids) <= _LONGEST_PROMPT
-                    and len(labelled_places(trainer.model, row.document))
-                ):
-                    yield row
+            yield from model_rows.without_padding(self._trainer, model_rows.rows_in(batch, self._trainer.model))
+
+    def _rows(self) -> Iterator[_Row]:
+        model = self._trainer.model
+        for document in self._documents():
+            row = _row(self._trainer, document)
+            length = len(row.document.ids)
+            fits = length + MOST_SCORED <= longest_row(model) or row.exchange is None
+            if fits and length <= _LONGEST_PROMPT and len(labelled_places(model, row.document)):
+                yield row
 
 
 def _row(trainer: Trainer, document: Document) -> _Row:
@@ -141,15 +165,14 @@ def _triviality(found: list[Exchange]) -> Result | None:
     return None
 
 
-def _gain_from_prompt(forward: Forward, rows: list[_Row], losses: list[float]) -> Estimate | None:
+def _gain_from_prompt(forward: Forward, found: list[Exchange], losses: Iterable[float]) -> Estimate | None:
     """By how much an answer's own prompt lowers its loss. It stops as soon as that is clear.
 
     `None` unless the rows have different prompts with different answers.
     """
-    scored = [(row.exchange, loss) for row, loss in zip(rows, losses, strict=True) if row.exchange]
     gains: list[float] = []
-    for number, (own, loss) in enumerate(scored):
-        others = (other for other, _ in scored[number + 1 :] + scored[:number] if _differs(own, other))
+    for number, (own, loss) in enumerate(zip(found, losses, strict=True)):
+        others = (other for other in found[number + 1 :] + found[:number] if _differs(own, other))
         if other := next(others, None):
             gains.append(answer_loss(forward, other.prompt, own.answer) - loss)
             if estimate(gains).low > 0:
@@ -160,4 +183,7 @@ def _gain_from_prompt(forward: Forward, rows: list[_Row], losses: list[float]) -
 
 
 def _differs(one: Exchange, other: Exchange) -> bool:
-    return not np.array_equal(one.prompt, other.prompt) and not np.array_equal(one.answer, other.answer)
+    """An answer that is the other's beginning counts as the same, since both follow either prompt."""
+    length = min(len(one.answer), len(other.answer))
+    has_same_answer = np.array_equal(one.answer[:length], other.answer[:length])
+    return not has_same_answer and not np.array_equal(one.prompt, other.prompt)

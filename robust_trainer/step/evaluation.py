@@ -6,10 +6,11 @@ from typing import Any, Protocol
 
 import torch
 
+from ..curves.guard_keys import FRAC_LOSS, FRAC_REWARD
 from ..guard.context import Context
 from ..messages import steps as messages
 from ..upstream.transformers.seams import Argument, Seam, Seams
-from .metrics import FRAC_LOSS, FRAC_REWARD, Share
+from .metrics import Share
 from .oom_split import EvaluationSplitter
 from .rewards import Rewards, ScoredRollout
 

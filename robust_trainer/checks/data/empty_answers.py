@@ -1,13 +1,15 @@
-"""Checks that the answers that the model is to learn hold more than their ending."""
+"""Checks that the rows have answers for the model to learn, and that these hold more than their ending."""
 
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from ...data import origins
 from ...data.counts import supervised
+from ...data.exchanges import answer_start, reply_opening
 from ...data.expectations import expectations, is_stored, token_table
 from ...data.rendering import decode
 from ...data.sample import Document, spread, text_of
@@ -24,11 +26,14 @@ _TOLERATED_SHARE = 0.5
 _FEWEST_ROWS = 4
 _SAMPLED_CONVERSATIONS = 64
 _ROWS_AT_ONCE = 1024
-_LONGEST_ENDING = 4  # tokens
+_LONGEST_ENDING = 4  # tokens, as is the next
+_LONGEST_CUE = 12
+_CUE = re.compile(r"[^\W\d_]+ ?[:\uff1a]$")  # a word and a colon, as in "### Response:"
+_ASKING_ROLES = {"system", "user", "human"}
 
 
 class EmptyAnswers(SampleCheck):
-    """Reads a sample's labels. Where the loss also covers the prompts, only the conversations show an empty answer."""
+    """Reads a sample's labels. Where the loss also covers the prompts, it reads the conversations or the texts."""
 
     name = "The search for empty answers"
     codes = defaults("nothing_to_learn")
@@ -51,34 +56,66 @@ class EmptyAnswers(SampleCheck):
         if _are_too_many(len(empty), len(answers)):
             blanks = {token for answer in empty for token in answer}
             yield _finding(run, len(empty) / len(answers), _rows_with_only(run, blanks))
-        elif is_stored(run.templated) and not is_rl(run.trainer):
-            yield from _silent_conversations(run, run.templated)
+        elif is_stored(run.templated) and not is_rl(run.trainer) and (silent := _silent_conversations(run)):
+            yield silent
+        elif expectations(run.trainer).causal:
+            yield from _texts_without_answers(run, documents, is_blank)
 
 
 def _are_too_many(empty: int, sampled: int) -> bool:
     return empty >= _FEWEST_ROWS and empty > _TOLERATED_SHARE * sampled
 
 
-def _silent_conversations(run: Run, dataset: Any) -> Iterator[Incident]:
+def _texts_without_answers(run: Run, documents: list[Document], is_blank: Callable[[int], bool]) -> Iterator[Incident]:
+    """Finds texts that all end with the words that ask for an answer, as a template for inference does."""
+    opening = reply_opening(run.trainer)
+    texts = [document for document in documents if answer_start(document, []) is None]
+    cues = Counter(_unanswered_cue(run, text, opening, is_blank) for text in texts)
+    del cues[""]
+    for cue, count in cues.most_common(1):
+        if _are_too_many(count, len(documents)):
+            yield run.finding_from(data_messages.texts_without_answers(count / len(documents), cue))
+
+
+def _unanswered_cue(run: Run, text: Document, opening: list[int], is_blank: Callable[[int], bool]) -> str:
+    """The cue with which a text ends; empty if there is none. One that it has had before may end a dialogue's turn."""
+    ids = text.ids.tolist()
+    if (start := answer_start(text, opening)) is not None:
+        is_unanswered = all(map(is_blank, ids[start:]))
+        return decode(opening, run.tokenizer).strip() if is_unanswered else ""
+    while ids and is_blank(ids[-1]):
+        ids.pop()
+    cue = _CUE.search(decode(ids[-_LONGEST_CUE:], run.tokenizer).rstrip())
+    if cue is None or decode(ids, run.tokenizer).count(cue[0]) > 1:
+        return ""
+    return cue[0]
+
+
+def _silent_conversations(run: Run) -> Incident | None:
     """Reads all the conversations only if too many in a sample are silent."""
-    size = len(dataset)
-    in_sample = _silent_rows(dataset, spread(size, _SAMPLED_CONVERSATIONS))
+    size = len(run.templated)
+    in_sample = _silent_rows(run, spread(size, _SAMPLED_CONVERSATIONS))
     if not _are_too_many(len(in_sample), min(size, _SAMPLED_CONVERSATIONS)):
-        return
+        return None
     rows = []
     for start in range(0, size, _ROWS_AT_ONCE):
-        rows += _silent_rows(dataset, list(range(start, min(start + _ROWS_AT_ONCE, size))))
-    yield _finding(run, len(rows) / size, np.array(rows))
+        rows += _silent_rows(run, list(range(start, min(start + _ROWS_AT_ONCE, size))))
+    return _finding(run, len(rows) / size, np.array(rows))
 
 
-def _silent_rows(dataset: object, numbers: list[int]) -> list[int]:
-    """Those of these rows whose assistant says nothing, in any field of any turn."""
+def _silent_rows(run: Run, numbers: list[int]) -> list[int]:
+    """Those of these rows whose assistant says nothing, in any field of any turn, or has no turn."""
+    needs_answers = expectations(run.trainer).upstream_loss  # in distillation, the model may write them
 
     def is_silent(row: chat.Row) -> bool:
-        turns = [turn for turn in chat.conversation(row) if turn["role"] == "assistant"]
-        return bool(turns) and not any(text_of(turn).strip() or turn.keys() - {"role", "content"} for turn in turns)
+        conversation = chat.conversation(row)
+        turns = [turn for turn in conversation if turn["role"] == "assistant"]
+        if turns:
+            return not any(text_of(turn).strip() or turn.keys() - {"role", "content"} for turn in turns)
+        roles = {turn["role"] for turn in conversation}
+        return needs_answers and bool(roles) and roles <= _ASKING_ROLES
 
-    rows = chat.read(dataset, numbers, chat.CHAT_COLUMNS)
+    rows = chat.read(run.templated, numbers, chat.CHAT_COLUMNS)
     return [number for number, row in zip(numbers, rows, strict=False) if is_silent(row)]
 
 

@@ -28,7 +28,7 @@ from ...scores.scorer import Judgement, Scorer
 from ...upstream import peft, user_code
 from ...upstream.kinds import is_kto, is_preference, is_reward_model
 from ...upstream.torch import optimizer
-from ...upstream.transformers import collation, language_model, pretrained, saving
+from ...upstream.transformers import collation, language_model, pretrained, saving, schedule
 from ...upstream.transformers.seams import Argument, Seam, Seams
 from ..base import Check, Run, Step
 from .judges.loss_scale import is_scripts_loss
@@ -199,6 +199,8 @@ class Scores(Check):
         return causes.Circumstances(
             steps=run.steps_done,
             rate=(saving.base_rate(run.trainer) or run.args.learning_rate) if is_adaptive else None,
+            warmed_up=schedule.share_of_warm_up_done(run.trainer),
+            warned_of=run.warned_of,
             is_pretrained=bool(pretrained.origin(run.model)),
             has_adapter=bool(peft.configs(run.model)),
             trainable_share=trained / sum(weight.numel() for weight in weights),

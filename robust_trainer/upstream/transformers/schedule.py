@@ -32,6 +32,14 @@ def scheduler_name(args: Any) -> str:
     return str(getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type))
 
 
+def share_of_warm_up_done(trainer: Trainer) -> float:
+    """How much of `learning_rate` the warm-up has reached; 1 once it is over."""
+    warmup_steps = trainer.args.get_warmup_steps(trainer.state.max_steps)
+    if not warmup_steps or scheduler_name(trainer.args) in WITHOUT_WARM_UP:
+        return 1.0
+    return float(min(trainer.state.global_step / warmup_steps, 1))
+
+
 def has_own_scheduler(trainer: Trainer) -> bool:
     """Whether the schedule may come from elsewhere than the arguments. Ask before the loop makes one."""
     given = trainer.lr_scheduler is not None and not getattr(trainer, "_created_lr_scheduler", False)

@@ -212,3 +212,44 @@ def test_empty_answers(form, empty, warns):
     tokenizer.chat_template = CHAT
     trainer = kit.make("SFTTrainer", data=Dataset.from_list(rows), init={"processing_class": tokenizer})
     assert [each.details["dataset_rows"] for each in warnings(trainer, "nothing_to_learn")] == [list(empty)] * warns
+
+
+def with_template(texts, chat_template=None):
+    """SFT on these texts, whose tokenizer also has the words of a template."""
+    tokenizer = kit.tokenizer()
+    tokenizer.add_tokens(["Question", "Answer", ":", "User", "Bot"])
+    tokenizer.chat_template = chat_template
+    model = kit.causal_lm(vocab_size=len(tokenizer))
+    return kit.make("SFTTrainer", model=model, data=Dataset.from_list(texts), init={"processing_class": tokenizer})
+
+
+@pytest.mark.parametrize(
+    ("template", "cue"),
+    [
+        ("Question: {prompt}\nAnswer:", "Answer :"),
+        ("{prompt}\n\nAnswer: \n", "Answer :"),
+        ("Question: {prompt}\nAnswer: {chosen}", None),
+        ("User: {prompt}\nBot: {chosen}\nUser:", None),  # generation stops at the user's next turn
+    ],
+)
+def test_texts_that_end_where_their_answer_should_begin(template, cue):
+    found = warnings(with_template([{"text": template.format(**row)} for row in pairs()]), "nothing_to_learn")
+    assert [f'end with "{cue}"' in each.message for each in found] == [True] * bool(cue)
+
+
+@pytest.mark.parametrize("is_rendered", [False, True])
+@pytest.mark.parametrize("has_answers", [False, True])
+def test_conversations_without_a_turn_of_the_assistant(is_rendered, has_answers):
+    template = (
+        "{% for m in messages %}{{ 'User' if m.role == 'user' else 'Bot' }} {{ m.content }} </s> {% endfor %}"
+        "{% if add_generation_prompt %}Bot {% endif %}"
+    )
+
+    def row_of(pair):
+        if is_rendered:
+            return {"text": f"User {pair['prompt']} </s> Bot {pair['chosen'] * has_answers}"}
+        turns = [{"role": "user", "content": pair["prompt"]}, {"role": "assistant", "content": pair["chosen"]}]
+        return {"messages": turns[: 1 + has_answers]}
+
+    found = warnings(with_template([row_of(pair) for pair in pairs()], template), "nothing_to_learn")
+    assert len(found) == (not has_answers)

@@ -52,6 +52,9 @@ LEARNED, UNCLEAR = ("learned", []), ("cannot tell", [])
         ({}, LEARNED),
         ({"learning_rate": 1.0}, ("did not learn", ["rate too high"])),
         ({"learning_rate": 1e-6}, ("did not learn", ["rate too low"])),
+        ({"warmup_steps": 100_000}, ("did not learn", ["warm-up"])),
+        ({"warmup_steps": 10}, LEARNED),
+        ({"label": lambda *_: 0, "held_out": lambda kind, _: kind}, ("did not learn", ["nothing_to_learn"])),
         ({"label": coin}, ("did not learn", ["labels"])),
         ({"held_out": lambda kind, _: 1 - kind}, ("did not learn", ["renumbered"])),
         ({"label": coin, "max_steps": 12}, UNCLEAR),
@@ -177,6 +180,21 @@ def test_learning_the_format_alone_is_not_learning_the_task(belongs):
     rows = {"prompt": [f"w9 w{10 + kind}" for kind in asked], "completion": [f" w{20 + kind} w30" for kind in answers]}
     trainer = trained("SFTTrainer", data=Dataset.from_dict(rows), **QUICK | {"max_steps": 60})
     assert said(trainer) == (LEARNED if belongs else ("did not learn", ["labels"]))
+
+
+@pytest.mark.parametrize("belongs", [True, False])
+def test_learning_only_the_template_of_plain_texts_is_no_proof(belongs):
+    rng = random.Random(0)
+
+    def text():
+        kind = rng.randrange(4)
+        answer = kind if belongs else rng.randrange(4)
+        return f"w8 w9 w{rng.randrange(40, 60)} w{10 + kind} w30 w31 w{20 + answer} w32"
+
+    data = Dataset.from_dict({"text": [text() for _ in range(1920)]})
+    trainer = trained("SFTTrainer", data=data, **QUICK | {"max_steps": 120})
+    assert said(trainer) == (LEARNED if belongs else UNCLEAR)
+    assert ("only the format" in kit.incidents(trainer, "scores")[0].message) != belongs
 
 
 @pytest.mark.parametrize(("target", "cause"), [(lambda ids: ids, "copy"), (lambda _: [9, kit.EOS], "one answer")])
