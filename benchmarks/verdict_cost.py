@@ -1,15 +1,14 @@
 """What the scores and the replies cost in a run of SmolLM2-135M, in time and in memory. It needs Linux.
 
-    python -m benchmarks.verdict_cost [--minutes 10] [--lora]
+    python -m benchmarks.verdict_cost [--steps 230] [--form chat] [--lora]
 
-One guarded run trains on GSM8K as chat. Every call of the two checks is timed, and the peak of the resident memory
-is taken within those calls and outside them.
+One guarded run trains on GSM8K. Every call of the two checks is timed, and the peak of the resident memory is taken
+within those calls and outside them. The default steps take a little over ten minutes on 2 cores.
 """
 
 import argparse
 import contextlib
 import ctypes
-import gc
 import os
 import re
 import tempfile
@@ -26,7 +25,6 @@ import transformers
 import kit
 from benchmarks.probes import M_MMAP_THRESHOLD
 from kit import real
-from kit.faults import On
 from robust_trainer.checks.runner import Runner
 from robust_trainer.checks.training.scores import Scores
 from robust_trainer.checks.training.trained_replies import TrainedReplies
@@ -58,8 +56,8 @@ def time_the_checks(seconds, peaks):
     Runner._collect = timed
 
 
-def trainer_of(steps, has_lora, stock=False):
-    rows = real.dataset("chat", 2048)
+def trainer_of(steps, form, has_lora):
+    rows = real.dataset(form, 2048)
     init = {
         "processing_class": transformers.AutoTokenizer.from_pretrained(real.SMOLLM),
         "eval_dataset": rows.take(EVALUATION_ROWS),
@@ -67,35 +65,26 @@ def trainer_of(steps, has_lora, stock=False):
     }
     model = transformers.AutoModelForCausalLM.from_pretrained(real.SMOLLM, dtype=torch.float32)
     settings = {"max_steps": steps, "per_device_train_batch_size": 1, "learning_rate": 5e-4 if has_lora else 5e-5}
-    return kit.make("SFTTrainer", stock=stock, model=model, data=rows.skip(EVALUATION_ROWS), init=init, **settings)
-
-
-def step_seconds(has_lora):
-    trainer = trainer_of(7, has_lora, stock=True)
-    ends = []
-    trainer.add_callback(On(step_end=lambda **_: ends.append(time.monotonic())))
-    trainer.train()
-    return (ends[-1] - ends[0]) / (len(ends) - 1)
+    return kit.make("SFTTrainer", model=model, data=rows.skip(EVALUATION_ROWS), init=init, **settings)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--steps", type=int, default=230)
+    parser.add_argument("--form", choices=["chat", "prompt-completion", "text"], default="chat")
     parser.add_argument("--lora", action="store_true")
     options = parser.parse_args()
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)  # freed tensors go back to the system, so the peak repeats
     seconds = Counter()
     peaks = Counter()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(None):
-        steps = round(60 * options.minutes / step_seconds(options.lora))
-        gc.collect()
-        trainer = trainer_of(steps, options.lora)
+        trainer = trainer_of(options.steps, options.form, options.lora)
         time_the_checks(seconds, peaks)
         peak_since_last_call()
         began = time.monotonic()
         trainer.train()
         total = time.monotonic() - began
-    print(f"{steps} steps took {total:.0f} s. Warnings: {kit.alarms(trainer) or 'none'}.")
+    print(f"{options.steps} steps took {total:.0f} s. Warnings: {kit.alarms(trainer) or 'none'}.")
     for name, spent in seconds.items():
         print(f"{name}: {spent:.1f} s")
     print(f"Together: {seconds.total() / total:.2%} of the run.")

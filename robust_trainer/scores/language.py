@@ -30,6 +30,7 @@ _SPLIT_TEXTS = 16  # that are scored, at most
 
 # Shares of the loss at the start.
 _LEARNED = 0.04
+_LARGE = 0.2
 _UNMOVED = 0.01
 _WORSE = 0.1
 _SLIGHT = 0.25
@@ -129,7 +130,7 @@ def _row(trainer: Trainer, document: Document) -> _Row:
 
 
 def _against_start(gain: Estimate, start: float) -> Result:
-    if gain.exceeds(_LEARNED * start):
+    if gain.exceeds(_LEARNED * start) or gain.probably_exceeds(_LARGE * start):
         return "better"
     if start < _SOLVED:
         return "unclear"

@@ -6,6 +6,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 FEWEST_ROWS = 4
+_NARROWER = 0.6  # of the margin, which chance then passes in about 1 of 40 samples
 
 
 class Estimate(NamedTuple):
@@ -18,6 +19,10 @@ class Estimate(NamedTuple):
     def exceeds(self, amount: float) -> bool:
         """Whether it is surely positive, and at least `amount` by the best guess."""
         return self.low > 0 and self.mean >= amount
+
+    def probably_exceeds(self, amount: float) -> bool:
+        """As `exceeds`, with less certainty. That is enough for an amount so large that chance seldom gives it."""
+        return self.mean > _NARROWER * (self.mean - self.low) and self.mean >= amount
 
 
 def estimate(differences: Sequence[float]) -> Estimate:

@@ -1,7 +1,9 @@
 """Scores the same rows before and after training, and says whether the model has beaten its baseline.
 
-"Clearly" better means that chance would show as much in about 1 of 200 samples. Rows are added until a time limit, so
-their number depends on the machine. With a collator or a dataset class of the user's, copies of real batches are kept.
+"Clearly" better means that chance would show as much in about 1 of 200 samples, or in 1 of 40 if a language model's
+loss has fallen by a fifth. Rows are added until a time limit, so their number depends on the machine. With a collator
+or a dataset class of the user's, copies of real batches are kept.
+
 Training rows may only have been memorised, so after one and a half epochs they count only if the loss had fallen in the
 first. A resumed run finds the scores of its start in the checkpoint.
 """

@@ -257,6 +257,15 @@ def test_a_gain_that_is_surely_small_is_told_from_one_that_is_unknown(low, high,
 
 
 @pytest.mark.stackless
+@pytest.mark.parametrize(("fall", "fewest", "most"), [(0.6, 850, 1000), (0.0, 0, 10)])
+def test_a_few_rows_show_a_large_fall_and_seldom_invent_one(fall, fewest, most):
+    """A chat model on GSM8K starts near 1.85, and its rows' falls have a deviation of 0.4."""
+    rng = random.Random(0)
+    gains = (estimate([rng.gauss(fall, 0.4) for _ in range(7)]) for _ in range(1000))
+    assert fewest <= sum(language._against_start(gain, start=1.85) == "better" for gain in gains) <= most
+
+
+@pytest.mark.stackless
 @pytest.mark.parametrize(
     ("mean", "margin", "is_none"), [(0.0, 0.1, True), (0.0, 1.0, True), (0.0, 3.0, False), (0.5, 1.0, False)]
 )
