@@ -1,6 +1,6 @@
 """Judges a language model against its own start, and asks whether its answers depend on their prompts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -20,13 +20,13 @@ from ..upstream.transformers import language_model
 from .paired import FEWEST_ROWS, Estimate, estimate, fall
 from .scorer import Judgement, Result, Scorer, affordable
 
-_FEWEST = 8  # rows, as is the next
+ROWS_READ = 32  # to find a template, also where fewer are scored
+_FEWEST = 8  # rows, as are the next two
 _MOST = 64
+_MOST_SWAPPED = 16  # unless more are scored
 _LONGEST_PROMPT = 2048
 _CONTEXT = 192  # tokens of a plain text
 _SEARCHED_TOKENS = 512  # of each, for a template
-_SEARCHED_TEXTS = 32
-_SPLIT_TEXTS = 16  # that are scored, at most
 
 # Shares of the loss at the start.
 _LEARNED = 0.04
@@ -46,6 +46,21 @@ class _Row(NamedTuple):
     exchange: Exchange | None
 
 
+class _Swap(NamedTuple):
+    """The mean loss of some answers, and by how much it is higher after another row's prompt."""
+
+    rows: int
+    own_loss: float
+    gain: Estimate
+
+    def words(self) -> str:
+        """What to say of a gain that is not clear."""
+        return (
+            f"the answers have a loss of {self.own_loss:.3g} after their own prompt and "
+            f"{self.own_loss + self.gain.mean:.3g} after another row's, so the model may have learned only the format"
+        )
+
+
 class LanguageScorer(Scorer):
     """For causal, masked and encoder-decoder models. `batches` must give the same rows each time."""
 
@@ -58,48 +73,44 @@ class LanguageScorer(Scorer):
         return [fmean(token_losses(forward, row.document)) for row in affordable(rows, steps=steps, fewest=_FEWEST)]
 
     def after(self, forward: Forward, before: list[float], steps: int) -> Judgement | None:
-        rows = list(islice(self._rows(), len(before)))
+        at_hand = list(islice(self._rows(), max(len(before), _MOST_SWAPPED)))
+        found = [row.exchange for row in at_hand if row.exchange]
+        rows = at_hand[: len(before)]
         if len(rows) < max(len(before), FEWEST_ROWS):
-            return None
+            return _without_start(forward, found or self._split_texts())
         after = [fmean(token_losses(forward, row.document)) for row in rows]
         start = fmean(before)
         result = _against_start(fall(before, after), start)
         figures = f"the loss went from {start:.3g} to {fmean(after):.3g}"
 
-        found = [row.exchange for row in rows if row.exchange]
         if result == "better" and found and fmean(after) > max(_OUT_OF_REACH, (1 - _SLIGHT) * start):
             result = "slight"
         if result == "better" and (trivial := _triviality(found)):
             result = trivial
-        answer_losses = [loss for row, loss in zip(rows, after, strict=True) if row.exchange]
-        if result == "better" and (gain := _gain_from_prompt(forward, found, answer_losses)):
-            figures += f", and it is {fmean(after) + gain.mean:.3g} after another row's prompt"
-            if _is_no_gain(gain, fmean(after)):
+        known = [loss for row, loss in zip(rows, after, strict=True) if row.exchange]
+        if result == "better" and (swap := _swap_prompts(forward, found, known)):
+            figures += f", and it is {fmean(after) + swap.gain.mean:.3g} after another row's prompt"
+            if _is_no_gain(swap.gain, fmean(after)):
                 result = "format"
-            elif gain.low <= 0:
+            elif swap.gain.low <= 0:
                 result = "unclear"
-        if result == "better" and not found and self._may_know_only_template(forward):
+        # The parts of a plain text need not be a prompt and its answer, so there a lack of gain proves no failure.
+        if result == "better" and not found and (doubt := _doubt(forward, self._split_texts())):
             result = "unclear"
-            figures += (
-                ". But the texts follow a template, and what comes after its words is not clearly likelier after its "
-                "own beginning than after another row's. So the model may have learned only the format"
-            )
+            figures += f". But the texts follow a template, and {doubt.words()}"
         return Judgement(
             result=result, figures=figures, rows=len(rows), measure="loss", before=start, after=fmean(after)
         )
 
-    def _may_know_only_template(self, forward: Forward) -> bool:
-        """The parts of a text need not be a prompt and its answer, so no gain is no proof of a failure."""
+    def _split_texts(self) -> list[Exchange]:
+        """The two parts of a few plain texts, if they follow a template."""
         model = self._trainer.model
         if not language_model.is_causal(model):
-            return False
+            return []
         length = int(min(_SEARCHED_TOKENS, longest_row(model) - ANSWER_TOKENS))
-        texts = [document.ids[:length] for document in islice(self._documents(), _SEARCHED_TEXTS)]
+        texts = [document.ids[:length] for document in islice(self._documents(), ROWS_READ)]
         stop = getattr(tokenizer_of(self._trainer), "eos_token_id", None)
-        found = split_at_template(texts, stop)[:_SPLIT_TEXTS]
-        losses = (answer_loss(forward, exchange.prompt, exchange.answer) for exchange in found)
-        gain = _gain_from_prompt(forward, found, losses)
-        return gain is not None and gain.low <= 0
+        return split_at_template(texts, stop)[:_MOST_SWAPPED]
 
     def _documents(self) -> Iterator[Document]:
         for batch in self._batches:
@@ -166,21 +177,45 @@ def _triviality(found: list[Exchange]) -> Result | None:
     return None
 
 
-def _gain_from_prompt(forward: Forward, found: list[Exchange], losses: Iterable[float]) -> Estimate | None:
-    """By how much an answer's own prompt lowers its loss. It stops as soon as that is clear.
+def _without_start(forward: Forward, found: list[Exchange]) -> Judgement | None:
+    """Where too few rows were scored before training, the log must decide, unless the prompts show no gain."""
+    doubt = _doubt(forward, found)
+    if doubt is None:
+        return None
+    return Judgement(
+        result="unclear", figures=doubt.words(), rows=doubt.rows, measure="loss", before=None, after=doubt.own_loss
+    )
+
+
+def _doubt(forward: Forward, found: list[Exchange]) -> _Swap | None:
+    """The swap of these rows' prompts, if it fails to show a gain that matters."""
+    swap = _swap_prompts(forward, found)
+    if swap and (swap.gain.low <= 0 or _is_no_gain(swap.gain, swap.own_loss)):
+        return swap
+    return None
+
+
+def _swap_prompts(forward: Forward, found: list[Exchange], known: Sequence[float] = ()) -> _Swap | None:
+    """Gives answers another row's prompt, and stops as soon as that clearly raises their loss.
 
     `None` unless the rows have different prompts with different answers.
+
+    Args:
+        known: The losses of the first answers after their own prompts.
     """
+    own_losses: list[float] = []
     gains: list[float] = []
-    for number, (own, loss) in enumerate(zip(found, losses, strict=True)):
+    for number, own in enumerate(found):
         others = (other for other in found[number + 1 :] + found[:number] if _differs(own, other))
         if other := next(others, None):
+            loss = known[number] if number < len(known) else answer_loss(forward, own.prompt, own.answer)
+            own_losses.append(loss)
             gains.append(answer_loss(forward, other.prompt, own.answer) - loss)
             if estimate(gains).low > 0:
                 break
     if len(gains) < FEWEST_ROWS:
         return None
-    return estimate(gains)
+    return _Swap(rows=len(gains), own_loss=fmean(own_losses), gain=estimate(gains))
 
 
 def _differs(one: Exchange, other: Exchange) -> bool:

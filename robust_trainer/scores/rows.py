@@ -60,7 +60,8 @@ class KeptBatches:
 
     _MOST_BYTES = 1 << 25
 
-    def __init__(self) -> None:
+    def __init__(self, most_rows: int = MOST_ROWS) -> None:
+        self._most_rows = most_rows
         self.batches: list[dict[str, torch.Tensor]] = []
         self.is_full = False
         self._rows = 0
@@ -75,4 +76,4 @@ class KeptBatches:
         self._bytes += sum(tensor.nbytes for tensor in tensors.values())
         if self._bytes <= self._MOST_BYTES:
             self.batches.append({name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()})
-        self.is_full = self._rows >= MOST_ROWS or self._bytes >= self._MOST_BYTES
+        self.is_full = self._rows >= self._most_rows or self._bytes >= self._MOST_BYTES

@@ -22,7 +22,7 @@ from ...probes.forward import forward_passes
 from ...probes.scoring import chance_loss
 from ...scores import causes
 from ...scores.labels import LabelScorer
-from ...scores.language import LanguageScorer
+from ...scores.language import ROWS_READ, LanguageScorer
 from ...scores.preferences import PreferenceScorer
 from ...scores.prose import prose_loss
 from ...scores.rows import KeptBatches, stored_rows
@@ -68,10 +68,10 @@ class Scores(Check):
 
     def on_start(self, run: Run, seams: Seams) -> None:
         self._state = _State()
-        self._trained = KeptBatches()
         self._evaluated = KeptBatches()
         self._stored = stored_rows(run.trainer)
         self._kind = _kind(run)
+        self._trained = KeptBatches(ROWS_READ) if self._kind == "language" else KeptBatches()
         is_possible = self._kind is not None and (self._stored is not None or self._kind != "preferences")
         self._applies = run.rank == 0 and is_possible and run.trainer.state.max_steps >= _FEWEST_STEPS
         self.follows_steps = self._applies
@@ -83,7 +83,7 @@ class Scores(Check):
             self._score_start(run)
 
     def on_batch(self, run: Run, batch: Any) -> None:
-        if self._stored is None and (self._kind == "labels" or not run.steps_done):
+        if self._stored is None:
             self._trained.add(batch)
 
     def on_gradients(self, run: Run) -> None:
@@ -106,7 +106,8 @@ class Scores(Check):
             return
         state = self._state
         with forward_passes(run.trainer) as forward:
-            before = [] if self._evaluated.batches else state.before  # those are of other rows
+            has_other_rows = self._evaluated.batches or (self._stored is None and run.resumed)
+            before = [] if has_other_rows else state.before
             judgement = self._scorer(run).after(forward, before, run.steps_done)
             prose = prose_loss(run.trainer, forward) if state.prose else None
         if judgement is not None:

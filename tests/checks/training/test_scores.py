@@ -10,6 +10,8 @@ from datasets import Dataset
 import kit
 from kit import heads, pretrained
 from kit.faults import trained
+from robust_trainer.curves.log import log_of
+from robust_trainer.curves.verdict import judge
 from robust_trainer.scores import language, prose
 from robust_trainer.scores.paired import Estimate, estimate
 
@@ -180,6 +182,28 @@ def test_learning_the_format_alone_is_not_learning_the_task(belongs):
     rows = {"prompt": [f"w9 w{10 + kind}" for kind in asked], "completion": [f" w{20 + kind} w30" for kind in answers]}
     trainer = trained("SFTTrainer", data=Dataset.from_dict(rows), **QUICK | {"max_steps": 60})
     assert said(trainer) == (LEARNED if belongs else ("did not learn", ["labels"]))
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("belongs", [True, False])
+def test_the_format_alone_is_no_proof_where_the_start_is_not_known(belongs, resumes):
+    """Under a collator of the user's, the start is that of the first batch, which is small or is gone."""
+    rng = random.Random(0)
+
+    def row():
+        kind = rng.randrange(4)
+        answer = [20 + (kind if belongs else rng.randrange(4)), 30, 31, 32, kit.EOS]
+        return {"input_ids": [*rng.choices(range(40, 60), k=2), 10 + kind, *answer], "labels": [-100] * 3 + answer}
+
+    settings = {"max_steps": 200, "per_device_train_batch_size": 8 if resumes else 3, "logging_steps": 10}
+    settings |= {"data": [row() for _ in range(1600)], "save_strategy": "steps", "save_steps": 180}
+    init = {"data_collator": lambda rows: transformers.default_data_collator(rows)}
+    trainer = trained(init=init, **settings)
+    if resumes:
+        trainer = trained(init=init, resume="out/checkpoint-180", **settings)
+    verdict = judge(trainer.incidents, log_of(trainer.state))
+    assert verdict.outcome == ("learned" if belongs else "cannot tell")
+    assert ("only the format" in verdict.figures) != belongs
 
 
 @pytest.mark.parametrize("belongs", [True, False])
