@@ -25,6 +25,7 @@ from ..extra_hooks import SampleCheck
 _TOLERATED_SHARE = 0.5
 _FEWEST_ROWS = 4
 _SAMPLED_CONVERSATIONS = 64
+_SAMPLED_TEXTS = 32
 _ROWS_AT_ONCE = 1024
 _LONGEST_ENDING = 4  # tokens, as is the next
 _LONGEST_CUE = 12
@@ -48,6 +49,7 @@ class EmptyAnswers(SampleCheck):
             tokens = special_tokens(tokenizer, run.model)
             return tokens.stops | tokens.turn_endings() | {tokens.bos}
 
+        @cache
         def is_blank(token: int) -> bool:
             return token in endings() or not decode([token], tokenizer).strip()
 
@@ -59,7 +61,8 @@ class EmptyAnswers(SampleCheck):
         elif is_stored(run.templated) and not is_rl(run.trainer) and (silent := _silent_conversations(run)):
             yield silent
         elif expectations(run.trainer).causal:
-            yield from _texts_without_answers(run, documents, is_blank)
+            sample = [documents[number] for number in spread(len(documents), _SAMPLED_TEXTS)]
+            yield from _texts_without_answers(run, sample, is_blank)
 
 
 def _are_too_many(empty: int, sampled: int) -> bool:
@@ -79,10 +82,10 @@ def _texts_without_answers(run: Run, documents: list[Document], is_blank: Callab
 
 def _unanswered_cue(run: Run, text: Document, opening: list[int], is_blank: Callable[[int], bool]) -> str:
     """The cue with which a text ends; empty if there is none. One that it has had before may end a dialogue's turn."""
-    ids = text.ids.tolist()
     if (start := answer_start(text, opening)) is not None:
-        is_unanswered = all(map(is_blank, ids[start:]))
-        return decode(opening, run.tokenizer).strip() if is_unanswered else ""
+        reply = Document(ids=text.ids[start:], labels=text.labels[start:]).learnt.tolist()
+        return decode(opening, run.tokenizer).strip() if all(map(is_blank, reply)) else ""
+    ids = text.learnt.tolist()
     while ids and is_blank(ids[-1]):
         ids.pop()
     cue = _CUE.search(decode(ids[-_LONGEST_CUE:], run.tokenizer).rstrip())

@@ -237,6 +237,19 @@ def test_texts_that_end_where_their_answer_should_begin(template, cue):
     assert [f'end with "{cue}"' in each.message for each in found] == [True] * bool(cue)
 
 
+def test_a_text_without_an_answer_is_found_behind_its_padding():
+    tokenizer = kit.tokenizer()
+    tokenizer.add_tokens(["Answer", ":"])
+    rows = [tokenizer(f"{row['prompt']} Answer: </s>", padding="max_length", max_length=24) for row in pairs()]
+    init = {"data_collator": transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)}
+    trainer = kit.make(
+        model=kit.causal_lm(vocab_size=len(tokenizer)),
+        data=Dataset.from_list([dict(row) for row in rows]),
+        init=init | {"processing_class": tokenizer},
+    )
+    assert [each.details["cause"] for each in warnings(trainer, "nothing_to_learn")] == ["no answers"]
+
+
 @pytest.mark.parametrize("is_rendered", [False, True])
 @pytest.mark.parametrize("has_answers", [False, True])
 def test_conversations_without_a_turn_of_the_assistant(is_rendered, has_answers):
