@@ -150,8 +150,9 @@ def empty_answers(share: float) -> Incident:
 def texts_without_answers(share: float, cue: str) -> Incident:
     """For a training set in which this share of the texts end with `cue`, which asks for an answer."""
     message = (
-        f"about {share:.0%} of the texts in {TRAINING_SET} end with {quoted(cue)} and have no answer after it, so the "
-        "model learns to stop there.\nAppend each row's answer to its text. The template for inference leaves it out."
+        f"about {share:.0%} of the texts in {TRAINING_SET} end with {quoted(cue)}, so the model is taught no "
+        "answers.\nCheck that the code which formats the rows fills each one's answer in, and is not the template for "
+        "inference."
     )
     return finding("nothing_to_learn", message, cause="no answers", share=share)
 

@@ -9,6 +9,7 @@ from .scorer import Judgement
 # Adam moves a weight by about its rate in each step, and a pretrained weight has a size of about 0.03.
 _LEAST_TRAVEL = 5e-4  # the rates of all steps together
 _LEAST_TRAVEL_OF_ADAPTER = 2e-3  # which starts from 0
+_LEAST_TRAVEL_OF_SGD = 5e-2  # whose steps are also as small as the gradients
 _HEAD_ONLY = 0.01  # of the weights
 _HIGH_RATE = 1e-3  # for all the weights of a pretrained model, as against those of an adapter
 _HIGH_RATE_FOR_ANY = 2e-2
@@ -24,7 +25,8 @@ class Circumstances:
     """What a run shows besides its scores.
 
     Attributes:
-        rate: The peak learning rate, where the optimizer is Adam or its kin.
+        rate: The peak learning rate.
+        is_sgd: The optimizer is SGD, and not Adam or its kin.
         warmed_up: The share of that rate which the warm-up has reached.
         warned_of: The codes of the run's warnings.
         is_pretrained: The model came from a checkpoint.
@@ -32,7 +34,8 @@ class Circumstances:
     """
 
     steps: int
-    rate: float | None
+    rate: float
+    is_sgd: bool
     warmed_up: float
     warned_of: Collection[str]
     is_pretrained: bool
@@ -84,9 +87,10 @@ def likely_cause(judgement: Judgement, run: Circumstances) -> tuple[str, str]:
             "Shorten the warm-up to a tenth of the run."
         )
     if _is_rate_low(run) and result != "worse":
+        usual = "SGD needs about 1e-2" if run.is_sgd else "2e-5 is usual for all weights, and 2e-4 for LoRA"
         return "rate too low", (
             f"Likely cause: a learning rate of {run.rate:.2g} is too low for {run.steps:,} steps. Raise learning_rate, "
-            "or train for longer: 2e-5 is usual for all weights, and 2e-4 for LoRA."
+            f"or train for longer: {usual}."
         )
     if _has_fitted_training_rows(judgement, run):
         return "does not carry over", (
@@ -94,8 +98,9 @@ def likely_cause(judgement: Judgement, run: Circumstances) -> tuple[str, str]:
             "prepared alike, and that the labels belong to their rows."
         )
     if _is_rate_high(run):
-        rate = f" of {run.rate:.2g}" if run.rate else ""
-        return "rate too high", f"Likely cause: the learning rate{rate} is too high. Try a tenth of it, with a warm-up."
+        return "rate too high", (
+            f"Likely cause: the learning rate of {run.rate:.2g} is too high. Try a tenth of it, with a warm-up."
+        )
     if run.trainable_share < _HEAD_ONLY and not run.has_adapter:
         return "frozen", (
             f"Likely cause: only {100 * run.trainable_share:.2g}% of the weights are trained, and the rest are frozen. "
@@ -113,7 +118,9 @@ def likely_cause(judgement: Judgement, run: Circumstances) -> tuple[str, str]:
 
 def _is_rate_low(run: Circumstances) -> bool:
     least = _LEAST_TRAVEL_OF_ADAPTER if run.has_adapter else _LEAST_TRAVEL
-    return run.rate is not None and run.rate * run.warmed_up * run.steps / 2 < least
+    if run.is_sgd:
+        least = _LEAST_TRAVEL_OF_SGD
+    return run.rate * run.warmed_up * run.steps / 2 < least
 
 
 def _is_rate_high(run: Circumstances) -> bool:
@@ -121,7 +128,7 @@ def _is_rate_high(run: Circumstances) -> bool:
         return True
     trains_pretrained_weights = run.is_pretrained and run.trainable_share > 0.5
     limit = _HIGH_RATE if trains_pretrained_weights else _HIGH_RATE_FOR_ANY
-    return run.rate is not None and run.rate * run.warmed_up >= limit
+    return not run.is_sgd and run.rate * run.warmed_up >= limit
 
 
 def _has_fitted_training_rows(judgement: Judgement, run: Circumstances) -> bool:

@@ -22,6 +22,7 @@ _MOST_BEFORE = 128  # rows
 _LEARNED = 0.04  # of the baseline's loss, or of its errors
 _RENUMBERED = 0.3  # of the labels, that another numbering must gain
 _NO_GAIN = 0.02
+_COMMON = 0.15  # of the labels
 
 
 class _Outputs(NamedTuple):
@@ -177,9 +178,11 @@ def _with_predictions(by_loss: Result, outputs: _Outputs, rows: int) -> tuple[Re
         and rows >= _FEWEST_ROWS
     ):
         return "one class", f"{figures}. It gives every row the same class"
-    if by_loss == "better" or estimate(outputs.by_row(is_right - is_commonest)).exceeds(
-        _LEARNED * float(1 - is_commonest.mean())
-    ):
+    left_out = _share_never_predicted(predicted, labels)
+    if left_out:
+        figures += f". It never gives a class that {left_out:.0%} of the labels have"
+    more_right = estimate(outputs.by_row(is_right - is_commonest))
+    if by_loss == "better" or (not left_out and more_right.exceeds(_LEARNED * float(1 - is_commonest.mean()))):
         return "better", figures
     renumbered = _renumbered(predicted, labels)
     if estimate(outputs.by_row((renumbered == labels).float() - is_commonest)).exceeds(_RENUMBERED):
@@ -192,6 +195,15 @@ def _with_predictions(by_loss: Result, outputs: _Outputs, rows: int) -> tuple[Re
     if by_loss == "baseline" and is_doubtful:
         return "unclear", figures
     return by_loss, figures
+
+
+def _share_never_predicted(predicted: Tensor, labels: Tensor) -> float:
+    """The share of the labels that a common class has which the model never gives; 0 if there is no such class."""
+    counts = labels[~torch.isin(labels, predicted)].bincount(minlength=1)
+    most = int(counts.max())
+    if most < max(_FEWEST_OF_OTHER_CLASSES, _COMMON * len(labels)):
+        return 0.0
+    return most / len(labels)
 
 
 def _renumbered(predicted: Tensor, labels: Tensor) -> Tensor:

@@ -29,7 +29,8 @@ _SAMPLED_TEXTS = 32
 _ROWS_AT_ONCE = 1024
 _LONGEST_ENDING = 4  # tokens, as is the next
 _LONGEST_CUE = 12
-_CUE = re.compile(r"[^\W\d_]+ ?[:\uff1a]$")  # a word and a colon, as in "### Response:"
+# A word and a colon, as in "### Response:", perhaps with a placeholder that was not filled in.
+_CUE = re.compile(r"[^\W\d_]+ ?[:\uff1a](\s*\{ ?[^\W\d]\w* ?\})?$")
 _ASKING_ROLES = {"system", "user", "human"}
 
 

@@ -196,12 +196,12 @@ class Scores(Check):
         return state.loss_after_first_epoch > (1 - _FIRST_EPOCH_GAIN) * level
 
     def _circumstances(self, run: Run, held_out: bool) -> causes.Circumstances:
-        is_adaptive = "SGD" not in type(optimizer.unwrapped(run.trainer.optimizer)).__name__
         weights = list(run.model.parameters())
         trained = sum(weight.numel() for weight in weights if weight.requires_grad)
         return causes.Circumstances(
             steps=run.steps_done,
-            rate=(saving.base_rate(run.trainer) or run.args.learning_rate) if is_adaptive else None,
+            rate=saving.base_rate(run.trainer) or run.args.learning_rate,
+            is_sgd="SGD" in type(optimizer.unwrapped(run.trainer.optimizer)).__name__,
             warmed_up=schedule.share_of_warm_up_done(run.trainer),
             warned_of=run.warned_of,
             is_pretrained=bool(pretrained.origin(run.model)),

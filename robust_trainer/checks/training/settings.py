@@ -69,7 +69,7 @@ def _warmup(run: Run, steps: int) -> Iterator[Incident]:
     elif warmup_steps > steps:
         message = (
             f"the warm-up takes {warmup_steps:,} steps and the run has {steps:,}, so the rate reaches only "
-            f"{steps / warmup_steps:.0%} of learning_rate and never decays.\nSet warmup_steps={steps // 10}, a tenth "
+            f"{steps / warmup_steps:.1%} of learning_rate and never decays.\nSet warmup_steps={steps // 10}, a tenth "
             "of the run."
         )
     else:

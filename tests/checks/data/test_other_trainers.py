@@ -217,7 +217,7 @@ def test_empty_answers(form, empty, warns):
 def with_template(texts, chat_template=None):
     """SFT on these texts, whose tokenizer also has the words of a template."""
     tokenizer = kit.tokenizer()
-    tokenizer.add_tokens(["Question", "Answer", ":", "User", "Bot"])
+    tokenizer.add_tokens(["Question", "Answer", ":", "User", "Bot", "{", "}"])
     tokenizer.chat_template = chat_template
     model = kit.causal_lm(vocab_size=len(tokenizer))
     return kit.make("SFTTrainer", model=model, data=Dataset.from_list(texts), init={"processing_class": tokenizer})
@@ -228,7 +228,9 @@ def with_template(texts, chat_template=None):
     [
         ("Question: {prompt}\nAnswer:", "Answer :"),
         ("{prompt}\n\nAnswer: \n", "Answer :"),
+        ("Question: {prompt}\nAnswer: {{w9}}", "Answer : { w9 }"),
         ("Question: {prompt}\nAnswer: {chosen}", None),
+        ("Question: {prompt}\nAnswer: {{}}", None),  # an empty JSON object
         ("User: {prompt}\nBot: {chosen}\nUser:", None),  # generation stops at the user's next turn
     ],
 )

@@ -54,6 +54,7 @@ LEARNED, UNCLEAR = ("learned", []), ("cannot tell", [])
         ({}, LEARNED),
         ({"learning_rate": 1.0}, ("did not learn", ["rate too high"])),
         ({"learning_rate": 1e-6}, ("did not learn", ["rate too low"])),
+        ({"optim": "sgd", "learning_rate": 1e-3}, ("did not learn", ["rate too low"])),
         ({"warmup_steps": 100_000}, ("did not learn", ["warm-up"])),
         ({"warmup_steps": 10}, LEARNED),
         ({"label": lambda *_: 0, "held_out": lambda kind, _: kind}, ("did not learn", ["nothing_to_learn"])),
@@ -92,6 +93,21 @@ def test_regressions_several_labels_and_token_labels(head, config, shape, is_sou
 
     outcome, _ = said(classifier(label, head=head, config=config, max_steps=80, lr_scheduler_type="constant"))
     assert outcome == ("learned" if is_sound else "did not learn")
+
+
+@pytest.mark.parametrize("trained_classes", [2, 3])
+def test_a_model_that_never_gives_a_common_class_is_not_called_learned(trained_classes):
+    def rows(count, classes):
+        rng = random.Random(count)
+        return [
+            {"input_ids": [4 + n % classes, *rng.choices(range(8, 60), k=3)], "labels": n % classes}
+            for n in range(count)
+        ]
+
+    init = {"eval_dataset": rows(128, 3)}
+    trainer = classifier(data=rows(1280, trained_classes), config={"num_labels": 3}, init=init, max_steps=80)
+    assert (said(trainer) == LEARNED) == (trained_classes == 3)
+    assert ("never gives a class" in kit.incidents(trainer, "scores")[0].message) == (trained_classes == 2)
 
 
 def test_a_frozen_body_is_named():
