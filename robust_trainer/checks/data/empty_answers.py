@@ -17,6 +17,7 @@ from ...data.special_tokens import special_tokens
 from ...data.table import IGNORED, MASKS, Array, span_sums
 from ...incidents import TRAINING_SET, Incident, defaults
 from ...messages import data as data_messages
+from ...upstream import unsloth
 from ...upstream.kinds import is_rl
 from ...upstream.trl import chat
 from ..base import Run
@@ -109,7 +110,8 @@ def _silent_conversations(run: Run) -> Incident | None:
 
 def _silent_rows(run: Run, numbers: list[int]) -> list[int]:
     """Those of these rows whose assistant says nothing, in any field of any turn, or has no turn."""
-    needs_answers = expectations(run.trainer).upstream_loss  # in distillation, the model may write them
+    is_tokenized_by_trl = token_table(run.templated) is None and not unsloth.text_column(run.trainer, run.templated)
+    needs_answers = is_tokenized_by_trl and expectations(run.trainer).upstream_loss  # a student may write its own
 
     def is_silent(row: chat.Row) -> bool:
         conversation = chat.conversation(row)

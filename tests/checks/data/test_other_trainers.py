@@ -239,6 +239,14 @@ def test_texts_that_end_where_their_answer_should_begin(template, cue):
     assert [f'end with "{cue}"' in each.message for each in found] == [True] * bool(cue)
 
 
+def test_a_column_of_prompts_that_is_left_beside_tokens_is_no_conversation():
+    rows = [
+        {"prompt": [{"role": "user", "content": row["prompt"]}], **kit.tokenizer()(row["prompt"] + row["chosen"])}
+        for row in pairs()
+    ]
+    assert warnings(with_template(rows, CHAT), "nothing_to_learn") == []
+
+
 def test_a_text_without_an_answer_is_found_behind_its_padding():
     tokenizer = kit.tokenizer()
     tokenizer.add_tokens(["Answer", ":"])
