@@ -169,6 +169,8 @@ class Scores(Check):
             if not _is_explained(run):
                 cause, advice = causes.likely_cause(judgement, circumstances)
                 yield run.finding_from(no_better_than_baseline(judgement.result, figures, cause, advice))
+        else:
+            remark = " That is no clear sign that it has learned the task."
         if prose is not None:
             remark += f" On general prose its loss went from {self._state.prose:.3g} to {prose:.3g}."
         yield run.finding(

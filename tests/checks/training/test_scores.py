@@ -136,7 +136,8 @@ def test_memorised_training_rows_are_no_proof():
 def test_a_model_that_was_as_good_at_its_start_has_not_learned_it_now():
     model = classifier().model
     init = {"eval_dataset": sortable(128, seed=1)}
-    assert said(trained(model=model, data=sortable(640), init=init, **QUICK, learning_rate=1e-12)) == UNCLEAR
+    trainer = trained(model=model, data=sortable(640), init=init, **QUICK, learning_rate=1e-12)
+    assert said(trainer) == UNCLEAR and "no clear sign" in kit.incidents(trainer, "scores")[0].message
 
 
 @pytest.mark.parametrize("evaluates", [False, True])
