@@ -35,12 +35,17 @@ def exchanges(trainer: Trainer, rows: Sequence[Document]) -> list[Exchange]:
         start = answer_start(row, opening)
         if start is None:
             continue
-        answer = row.ids[start : start + ANSWER_TOKENS]
-        goes_on = (row.labels[start : start + ANSWER_TOKENS] == answer) & (answer != stop)
-        length = int(np.cumprod(goes_on).sum())
-        if length:
-            found.append(Exchange(prompt=row.ids[:start], answer=answer[:length]))
+        exchange = split_at(row, start, stop)
+        if len(exchange.answer):
+            found.append(exchange)
     return found
+
+
+def split_at(row: Document, start: int, stop: int | None) -> Exchange:
+    """The exchange whose answer begins at `start`. It ends before the token `stop`, or one that is not learnt."""
+    answer = row.ids[start : start + ANSWER_TOKENS]
+    goes_on = (row.labels[start : start + ANSWER_TOKENS] == answer) & (answer != stop)
+    return Exchange(prompt=row.ids[:start], answer=answer[: int(np.cumprod(goes_on).sum())])
 
 
 def telling(found: Sequence[Exchange], count: int, longest: float) -> list[Exchange]:

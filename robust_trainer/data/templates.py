@@ -4,9 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-import numpy as np
-
-from .exchanges import ANSWER_TOKENS, Exchange
+from .exchanges import Exchange, split_at
+from .sample import Document
 from .table import Array
 
 _FEWEST_TEXTS = 8
@@ -21,9 +20,10 @@ def split_at_template(texts: Sequence[Array], stop: int | None) -> list[Exchange
     """
     if len(texts) < _FEWEST_TEXTS:
         return []
+    rows = [Document(ids=text, labels=text) for text in texts]
     for length in range(_LONGEST_PHRASE, 0, -1):
         for ends in _shared_phrases(texts, length):
-            found = [_split(texts[number], end, stop) for number, end in ends.items()]
+            found = [split_at(rows[number], end, stop) for number, end in ends.items()]
             found = [exchange for exchange in found if len(exchange.answer)]
             prompts = {exchange.prompt.tobytes() for exchange in found}
             answers = Counter(exchange.answer.tobytes() for exchange in found)
@@ -44,9 +44,3 @@ def _shared_phrases(texts: Sequence[Array], length: int) -> list[dict[int, int]]
                 ends[phrase][number] = start + length
     shared = [each for each in ends.values() if len(each) >= _NEARLY_ALL * len(texts)]
     return sorted(shared, key=lambda each: fmean(each.values()), reverse=True)
-
-
-def _split(text: Array, end: int, stop: int | None) -> Exchange:
-    answer = text[end : end + ANSWER_TOKENS]
-    length = int(np.cumprod(answer != stop).sum())
-    return Exchange(prompt=text[:end], answer=answer[:length])
