@@ -105,9 +105,9 @@ class LanguageScorer(Scorer):
     def _split_texts(self) -> list[Exchange]:
         """The two parts of a few plain texts, if they follow a template."""
         model = self._trainer.model
-        if not language_model.is_causal(model):
-            return []
         length = int(min(_SEARCHED_TOKENS, longest_row(model) - ANSWER_TOKENS))
+        if length <= 0 or not language_model.is_causal(model):
+            return []
         texts = [document.ids[:length] for document in islice(self._documents(), ROWS_READ)]
         stop = getattr(tokenizer_of(self._trainer), "eos_token_id", None)
         return split_at_template(texts, stop)[:_MOST_SWAPPED]

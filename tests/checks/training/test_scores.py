@@ -238,6 +238,19 @@ def test_learning_only_the_template_of_plain_texts_is_no_proof(belongs):
     assert ("only the format" in kit.incidents(trainer, "scores")[0].message) != belongs
 
 
+def test_texts_are_not_split_where_a_swapped_prompt_would_not_fit_the_model():
+    rng = random.Random(0)
+
+    def row(number):
+        words = rng.choices(range(40, 60), k=23)
+        cut = 2 if number % 2 else 18
+        ids = [*words[:cut], 30, *words[cut:]]
+        return {"input_ids": ids, "labels": ids}
+
+    model = kit.causal_lm(max_position_embeddings=32)
+    assert said(trained(model=model, data=[row(number) for number in range(640)], **QUICK)) == LEARNED
+
+
 @pytest.mark.parametrize(("target", "cause"), [(lambda ids: ids, "copy"), (lambda _: [9, kit.EOS], "one answer")])
 def test_rows_that_hold_no_task(target, cause):
     rows = [[*pretrained.count(number * 7, 2), kit.EOS] for number in range(320)]
